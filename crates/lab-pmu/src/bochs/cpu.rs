@@ -1,0 +1,157 @@
+//! The fields and methods of Bochs's `BX_CPU_C` that the hooks use.
+
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use super::binary::{Function, address_of};
+
+const ID: usize = 0x30;
+const RAX: usize = 0x58;
+const RCX: usize = 0x60;
+const RDX: usize = 0x68;
+const RIP: usize = 0xd8;
+const CPL: usize = 0x175;
+const CR4: usize = 0x2b0;
+const LOCAL_APIC: usize = 0xcd8;
+const IN_GUEST: usize = 0x8fc1;
+const PENDING_EVENTS: usize = 0x93b0;
+const EVENT_MASK: usize = 0x93b4;
+const ASYNC_EVENT: usize = 0x93b8;
+
+/// Bits of the pending events and the event mask.
+pub const NMI: u32 = 1 << 0;
+pub const VIRTUAL_NMI: u32 = 1 << 7;
+
+type Apic = *mut u8;
+
+macro_rules! methods {
+    ($($name:ident = $symbol:literal: $signature:ty;)*) => {
+        // SAFETY: each signature is spelled out by its mangled name, with `this` first.
+        $(static $name: Function<$signature> = unsafe { Function::new($symbol) };)*
+
+        pub fn resolve() {
+            $($name.resolve();)*
+            CPU_ARRAY.store(address_of(c"bx_cpu_array").cast(), Relaxed);
+            CPU_COUNT.store(address_of(c"bx_cpu_count"), Relaxed);
+        }
+    };
+}
+
+methods! {
+    EXCEPTION = c"_ZN8BX_CPU_C9exceptionEjt": extern "C" fn(Cpu, u32, u16) -> !;
+    VM_EXIT = c"_ZN8BX_CPU_C6VMexitEjm": extern "C" fn(Cpu, u32, u64);
+    VMREAD32 = c"_ZN8BX_CPU_C8VMread32Ej": extern "C" fn(Cpu, u32) -> u32;
+    VMREAD64 = c"_ZN8BX_CPU_C8VMread64Ej": extern "C" fn(Cpu, u32) -> u64;
+    DELIVER_NMI = c"_ZN8BX_CPU_C11deliver_NMIEv": extern "C" fn(Cpu);
+    APIC_READ = c"_ZN15bx_local_apic_c12read_alignedEm": extern "C" fn(Apic, u64) -> u32;
+    APIC_SET_LVT = c"_ZN15bx_local_apic_c13set_lvt_entryEjj": extern "C" fn(Apic, u32, u32);
+    APIC_TRIGGER = c"_ZN15bx_local_apic_c11trigger_irqEhjb": extern "C" fn(Apic, u8, u32, bool);
+}
+
+static CPU_ARRAY: AtomicPtr<*const Cpu> = AtomicPtr::new(ptr::null_mut());
+static CPU_COUNT: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+
+/// A pointer to a live `BX_CPU_C`. Only Bochs makes these.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Cpu(*mut u8);
+
+impl Cpu {
+    /// The CPU whose number Bochs gave to a callback.
+    pub fn from_id(id: u32) -> Self {
+        assert!((id as usize) < Self::count());
+        // SAFETY: Bochs fills the array with that many CPUs before it runs any.
+        unsafe { *(*CPU_ARRAY.load(Relaxed)).add(id as usize) }
+    }
+
+    pub fn count() -> usize {
+        // SAFETY: `resolve` stored the address of a one-byte global.
+        unsafe { *CPU_COUNT.load(Relaxed) }.into()
+    }
+
+    fn get<T: Copy>(self, offset: usize) -> T {
+        // SAFETY: in the known build, each offset above is that of an integer of the caller's width.
+        unsafe { self.0.add(offset).cast::<T>().read() }
+    }
+
+    fn set<T: Copy>(self, offset: usize, value: T) {
+        // SAFETY: as in `get`; Bochs holds no copy of these fields across a hook.
+        unsafe { self.0.add(offset).cast::<T>().write(value) }
+    }
+
+    pub fn id(self) -> u32 {
+        self.get(ID)
+    }
+
+    pub fn ecx(self) -> u32 {
+        self.get(RCX)
+    }
+
+    pub fn rip(self) -> u64 {
+        self.get(RIP)
+    }
+
+    pub fn set_edx_eax(self, value: u64) {
+        self.set(RAX, value & 0xffff_ffff);
+        self.set(RDX, value >> 32);
+    }
+
+    pub fn in_user_mode(self) -> bool {
+        self.get::<u8>(CPL) != 0
+    }
+
+    pub fn user_may_rdpmc(self) -> bool {
+        self.get::<u32>(CR4) as usize & x86::controlregs::Cr4::CR4_ENABLE_PPMC.bits() != 0
+    }
+
+    pub fn in_guest(self) -> bool {
+        self.get::<u8>(IN_GUEST) != 0
+    }
+
+    pub fn unmask_events(self, events: u32) {
+        self.set(EVENT_MASK, self.get::<u32>(EVENT_MASK) & !events);
+        if self.get::<u32>(PENDING_EVENTS) & events != 0 {
+            self.set(ASYNC_EVENT, 1_u32);
+        }
+    }
+
+    pub fn raise_general_protection(self) -> ! {
+        EXCEPTION.original()(self, x86::irq::GENERAL_PROTECTION_FAULT_VECTOR.into(), 0)
+    }
+
+    /// A fault-like VM exit.
+    pub fn exit_guest(self, reason: u32) -> ! {
+        VM_EXIT.original()(self, reason, 0);
+        unreachable!("Bochs leaves a fault-like exit by longjmp")
+    }
+
+    pub fn vmread32(self, field: u32) -> u32 {
+        VMREAD32.original()(self, field)
+    }
+
+    pub fn vmread64(self, field: u32) -> u64 {
+        VMREAD64.original()(self, field)
+    }
+
+    /// Does what a local APIC does with a PMI: drops it if LVTPC is masked, else masks and delivers.
+    pub fn signal_pmi(self) {
+        const LVTPC: u32 = x86::apic::xapic::XAPIC_LVT_PMI;
+        const MASKED: u32 = 1 << 16;
+        const FIXED_MODE: u8 = 0;
+        const NMI_MODE: u8 = 4;
+        const EDGE_TRIGGERED: u32 = 0;
+
+        let apic = self.0.wrapping_add(LOCAL_APIC);
+        let entry = APIC_READ.original()(apic, LVTPC.into());
+        if entry & MASKED != 0 {
+            return;
+        }
+        APIC_SET_LVT.original()(apic, LVTPC, entry | MASKED);
+        let [vector, mode, ..] = entry.to_le_bytes();
+        match mode & 7 {
+            FIXED_MODE => APIC_TRIGGER.original()(apic, vector, EDGE_TRIGGERED, false),
+            NMI_MODE => DELIVER_NMI.original()(self),
+            _ => {}
+        }
+    }
+}

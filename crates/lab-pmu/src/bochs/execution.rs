@@ -1,0 +1,124 @@
+//! Turns Bochs's instrumentation callbacks into the model's ticks.
+
+use std::ffi::CStr;
+
+use super::binary::fill_callback;
+use super::cpu::Cpu;
+use super::with_cpu;
+use crate::model::{CacheLevel, Tick};
+
+/// A tick that has begun. A fault or a VM exit abandons it, so it counts for nothing.
+pub struct Step {
+    tick: Tick,
+    rip: u64,
+    in_guest: bool,
+    repeats: bool,
+}
+
+pub fn install() {
+    let hooks: [(&CStr, *const ()); 10] = [
+        (c"_Z25bx_instr_before_executionjP15bxInstruction_c", before_execution as _),
+        (c"_Z24bx_instr_after_executionjP15bxInstruction_c", after_execution as _),
+        (c"_Z25bx_instr_repeat_iterationjP15bxInstruction_c", repeat_iteration as _),
+        (c"_Z27bx_instr_cnear_branch_takenjmm", conditional_branch::<true> as _),
+        (c"_Z31bx_instr_cnear_branch_not_takenjm", conditional_branch::<false> as _),
+        (c"_Z22bx_instr_ucnear_branchjjmm", unconditional_branch as _),
+        (c"_Z19bx_instr_far_branchjjtmtm", unconditional_branch as _),
+        (c"_Z19bx_instr_lin_accessjmmjjj", memory_access as _),
+        (c"_Z16bx_instr_clflushjmm", flush_line as _),
+        (c"_Z12bx_instr_hltj", halt as _),
+    ];
+    for (symbol, hook) in hooks {
+        // SAFETY: each hook's parameters begin as its mangled name says.
+        unsafe { fill_callback(symbol, hook) };
+    }
+}
+
+impl Step {
+    /// The privilege level is taken now, or each IRET and SYSRET would count as a user branch.
+    pub fn begin(cpu: Cpu) -> Self {
+        Self {
+            tick: Tick { user: cpu.in_user_mode(), ..Tick::default() },
+            rip: cpu.rip(),
+            in_guest: cpu.in_guest(),
+            repeats: false,
+        }
+    }
+}
+
+extern "C" fn before_execution(id: u32) {
+    with_cpu(id, |state| state.step = state.pmu.is_active().then(|| Step::begin(Cpu::from_id(id))));
+}
+
+extern "C" fn after_execution(id: u32) {
+    let pmi = with_cpu(id, |state| {
+        let Some(step) = &mut state.step else { return false };
+        let cpu = Cpu::from_id(id);
+        // VMLAUNCH and VMRESUME end under the guest's GLOBAL_CTRL, but are not the guest's.
+        if cpu.in_guest() != step.in_guest {
+            return false;
+        }
+        step.tick.retired = !(step.repeats && cpu.rip() == step.rip);
+        state.pmu.tick(&step.tick)
+    });
+    if pmi {
+        Cpu::from_id(id).signal_pmi();
+    }
+}
+
+extern "C" fn repeat_iteration(id: u32) {
+    with_cpu(id, |state| {
+        if let Some(step) = &mut state.step {
+            step.repeats = true;
+        }
+    });
+}
+
+extern "C" fn conditional_branch<const TAKEN: bool>(id: u32) {
+    with_cpu(id, |state| {
+        if let Some(step) = &mut state.step {
+            step.tick.branch = true;
+            step.tick.mispredicted = state.predictor.resolve(step.rip, TAKEN);
+        }
+    });
+}
+
+extern "C" fn unconditional_branch(id: u32) {
+    with_cpu(id, |state| {
+        if let Some(step) = &mut state.step {
+            step.tick.branch = true;
+        }
+    });
+}
+
+extern "C" fn memory_access(
+    id: u32,
+    _linear: u64,
+    physical: u64,
+    _len: u32,
+    _memory_type: u32,
+    access: u32,
+) {
+    const READ: u32 = 0;
+    const WRITE: u32 = 1;
+    with_cpu(id, |state| {
+        let Some(Step { tick, .. }) = &mut state.step else { return };
+        tick.load |= access != WRITE;
+        tick.store |= access != READ;
+        let level = state.cache.access(physical);
+        tick.cache_references =
+            tick.cache_references.saturating_add((level != CacheLevel::Inner).into());
+        tick.cache_misses = tick.cache_misses.saturating_add((level == CacheLevel::Memory).into());
+    });
+}
+
+extern "C" fn flush_line(id: u32, _linear: u64, physical: u64) {
+    with_cpu(id, |state| state.cache.flush(physical));
+}
+
+/// A halted CPU has no ticks for a PMI to skid over.
+extern "C" fn halt(id: u32) {
+    if with_cpu(id, |state| state.pmu.take_pmi_in_flight()) {
+        Cpu::from_id(id).signal_pmi();
+    }
+}

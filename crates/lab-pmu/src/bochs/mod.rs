@@ -1,0 +1,117 @@
+//! Attaches the model to Debian's Bochs, which has no PMU but exports its symbols.
+//!
+//! Bochs simulates all its CPUs on one thread, so the hooks never run concurrently. It leaves them
+//! by `longjmp` on faults and VM exits, and it re-enters them: no hook may hold a borrow, a lock or
+//! a value with a destructor across a call into Bochs.
+
+mod binary;
+mod cpu;
+mod execution;
+mod platform;
+mod registers;
+mod shortcuts;
+mod vmx;
+
+use std::cell::UnsafeCell;
+use std::env;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::model::{BranchPredictor, Cache, Pmu, Shape};
+
+/// What this library adds to one CPU.
+struct CpuState {
+    pmu: Pmu,
+    cache: Cache,
+    predictor: BranchPredictor,
+    /// The tick in progress, while the PMU is interested in it.
+    step: Option<execution::Step>,
+    exits: [u64; vmx::EXIT_REASONS],
+    halted: bool,
+}
+
+struct Machine {
+    shape: Shape,
+    skid: u32,
+    cpus: Vec<CpuState>,
+    /// How many turns in a row found every CPU halted.
+    idle_turns: usize,
+}
+
+impl Machine {
+    fn cpu(&mut self, id: u32) -> &mut CpuState {
+        while self.cpus.len() <= id as usize {
+            self.add_cpu();
+        }
+        &mut self.cpus[id as usize]
+    }
+
+    #[cold]
+    fn add_cpu(&mut self) {
+        self.cpus.push(CpuState {
+            pmu: Pmu::new(self.shape, self.skid),
+            cache: Cache::default(),
+            predictor: BranchPredictor::default(),
+            step: None,
+            exits: [0; vmx::EXIT_REASONS],
+            halted: false,
+        });
+    }
+}
+
+struct SimulationThreadOnly(UnsafeCell<Machine>);
+
+// SAFETY: only Bochs's simulation thread, which is also the one that loads us, touches it.
+unsafe impl Sync for SimulationThreadOnly {}
+
+static MACHINE: SimulationThreadOnly = SimulationThreadOnly(UnsafeCell::new(Machine {
+    shape: Shape::SKYLAKE,
+    skid: 0,
+    cpus: Vec::new(),
+    idle_turns: 0,
+}));
+
+/// Runs `work`, which must not call into Bochs, on the machine's state.
+#[inline]
+fn with_machine<T>(work: impl FnOnce(&mut Machine) -> T) -> T {
+    // SAFETY: there is one thread, and no `work` reaches a hook, so this is the only reference.
+    work(unsafe { &mut *MACHINE.0.get() })
+}
+
+#[inline]
+fn with_cpu<T>(id: u32, work: impl FnOnce(&mut CpuState) -> T) -> T {
+    with_machine(|machine| work(machine.cpu(id)))
+}
+
+fn die(cause: impl Display) -> ! {
+    eprintln!("lab-pmu: {cause}");
+    std::process::abort()
+}
+
+fn setting<T: FromStr<Err: Display>>(name: &str, default: T) -> T {
+    env::var(name).map_or(default, |text| {
+        text.parse().unwrap_or_else(|error| die(format!("{name}: {error}")))
+    })
+}
+
+extern "C" fn attach() {
+    // The library is also linked into its own tests.
+    if !binary::is_bochs() {
+        return;
+    }
+    binary::require_known_build();
+    with_machine(|machine| {
+        machine.shape = setting("LAB_PMU_SHAPE", Shape::SKYLAKE);
+        machine.skid = setting("LAB_PMU_SKID", 0);
+    });
+    cpu::resolve();
+    execution::install();
+    platform::install();
+    registers::install();
+    shortcuts::install();
+    vmx::install();
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ATTACH: extern "C" fn() = attach;

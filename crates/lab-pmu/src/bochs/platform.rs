@@ -1,0 +1,73 @@
+//! CPUID and MSR corrections that let Linux find the PMU and use the machine fully.
+
+use x86::msr;
+
+use super::binary::Function;
+use super::cpu::Cpu;
+use super::with_machine;
+
+type Leaf = [u32; 4];
+const EAX: usize = 0;
+const EBX: usize = 1;
+const ECX: usize = 2;
+const EDX: usize = 3;
+
+// SAFETY: the signature is that of the mangled name, with `this` first.
+static GET_CPUID_LEAF: Function<extern "C" fn(*const (), u32, u32, &mut Leaf)> =
+    unsafe { Function::new(c"_ZNK18corei7_skylake_x_t14get_cpuid_leafEjjP16cpuid_function_t") };
+
+pub fn install() {
+    GET_CPUID_LEAF.detour(get_cpuid_leaf);
+}
+
+extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: &mut Leaf) {
+    const DEBUG_STORE_ECX: u32 = 1 << 2 | 1 << 4;
+    const DEBUG_STORE_EDX: u32 = 1 << 21;
+    const HYPERVISOR: u32 = 1 << 31;
+    const ERMS: u32 = 1 << 9;
+    const CORES_FIELD_SHIFT: u32 = 26;
+
+    GET_CPUID_LEAF.original()(model, function, index, leaf);
+    match (function, index) {
+        // There is no debug store. Without interrupt remapping, Linux uses x2APIC only under a
+        // hypervisor that it knows, hence the bit here and the featureless KVM leaves below.
+        (1, _) => {
+            leaf[ECX] = leaf[ECX] & !DEBUG_STORE_ECX | HYPERVISOR;
+            leaf[EDX] &= !DEBUG_STORE_EDX;
+        }
+        (0x4000_0000, _) => {
+            let signature = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
+            *leaf = [0x4000_0001, signature[0], signature[1], signature[2]];
+        }
+        (0x4000_0001..=0x4fff_ffff, _) => *leaf = [0; 4],
+        // Bochs reports the real part's cores, and Linux warns when leaf 0xB disagrees.
+        (4, _) => {
+            let cores =
+                u32::try_from(Cpu::count().next_power_of_two()).expect("the count is one byte");
+            leaf[EAX] =
+                leaf[EAX] & ((1 << CORES_FIELD_SHIFT) - 1) | (cores - 1) << CORES_FIELD_SHIFT;
+        }
+        // Bochs steps `rep movsb` by the byte, so software must not prefer it.
+        (7, 0) => leaf[EBX] &= !ERMS,
+        (0xa, _) => *leaf = with_machine(|machine| machine.shape).cpuid_leaf(),
+        // The size of the compacted XSAVE area. Linux turns XSAVE off over Bochs's wrong one.
+        (0xd, 1) => leaf[EBX] = 2432,
+        // 25 MHz times 140. Told the crystal, Linux trusts 3.5 GHz and does not calibrate the TSC
+        // against the legacy timers, which run at another pace.
+        (0x15, _) => *leaf = [1, 140, 25_000_000, 0],
+        _ => {}
+    }
+}
+
+/// The value of an MSR that Bochs would read as zero.
+pub fn constant_msr(number: u32) -> Option<u64> {
+    const FAST_STRINGS: u64 = 1 << 0;
+    const PERFMON_AVAILABLE: u64 = 1 << 7;
+    const BTS_AND_PEBS_UNAVAILABLE: u64 = 1 << 11 | 1 << 12;
+    match number {
+        msr::IA32_MISC_ENABLE => Some(FAST_STRINGS | PERFMON_AVAILABLE | BTS_AND_PEBS_UNAVAILABLE),
+        // Linux distrusts the TSC deadline timer under older microcode.
+        msr::IA32_BIOS_SIGN_ID => Some(0x0200_7006 << 32),
+        _ => None,
+    }
+}

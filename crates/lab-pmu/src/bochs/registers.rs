@@ -1,0 +1,68 @@
+//! RDMSR, WRMSR and RDPMC.
+//!
+//! Bochs calls the two MSR methods after its privilege and MSR-bitmap checks, and for the VMCS's
+//! MSR lists.
+
+use x86::vmx::vmcs::control::{PRIMARY_PROCBASED_EXEC_CONTROLS, PrimaryControls};
+
+use super::binary::Function;
+use super::cpu::Cpu;
+use super::execution::Step;
+use super::{platform, with_cpu};
+use crate::model::Register;
+
+// SAFETY: the signature is that of the mangled name, with `this` first.
+static RDMSR: Function<extern "C" fn(Cpu, u32, &mut u64) -> bool> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C5rdmsrEjPm") };
+// SAFETY: as above.
+static WRMSR: Function<extern "C" fn(Cpu, u32, u64) -> bool> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C5wrmsrEjm") };
+// SAFETY: as above; the hook has no use for the decoded instruction.
+static RDPMC: Function<extern "C" fn(Cpu)> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C5RDPMCEP15bxInstruction_c") };
+
+pub fn install() {
+    RDMSR.detour(rdmsr);
+    WRMSR.detour(wrmsr);
+    RDPMC.detour(rdpmc);
+}
+
+extern "C" fn rdmsr(cpu: Cpu, number: u32, value: &mut u64) -> bool {
+    if let Some(register) = Register::from_msr(number) {
+        with_cpu(cpu.id(), |state| state.pmu.read(register)).map(|read| *value = read).is_ok()
+    } else if let Some(read) = platform::constant_msr(number) {
+        *value = read;
+        true
+    } else {
+        RDMSR.original()(cpu, number, value)
+    }
+}
+
+/// A write takes effect within its own tick: the WRMSR that starts a counter is counted, and the one
+/// that stops it is not.
+extern "C" fn wrmsr(cpu: Cpu, number: u32, value: u64) -> bool {
+    let Some(register) = Register::from_msr(number) else {
+        return WRMSR.original()(cpu, number, value);
+    };
+    with_cpu(cpu.id(), |state| {
+        state.step.get_or_insert_with(|| Step::begin(cpu));
+        state.pmu.write(register, value).is_ok()
+    })
+}
+
+extern "C" fn rdpmc(cpu: Cpu) {
+    const EXIT_REASON_RDPMC: u32 = 15;
+    if cpu.in_user_mode() && !cpu.user_may_rdpmc() {
+        cpu.raise_general_protection();
+    }
+    if cpu.in_guest()
+        && cpu.vmread32(PRIMARY_PROCBASED_EXEC_CONTROLS) & PrimaryControls::RDPMC_EXITING.bits()
+            != 0
+    {
+        cpu.exit_guest(EXIT_REASON_RDPMC);
+    }
+    match with_cpu(cpu.id(), |state| state.pmu.rdpmc(cpu.ecx())) {
+        Ok(value) => cpu.set_edx_eax(value),
+        Err(_) => cpu.raise_general_protection(),
+    }
+}

@@ -1,0 +1,15 @@
+//! An Intel PMU for the lab's emulated machine.
+//!
+//! [`model`] is the PMU as volume 3 of the Intel SDM describes it: plain state, with no knowledge
+//! of Bochs, KVM or the shim. The rest of the crate attaches one model to each CPU of Debian's
+//! Bochs when the library is preloaded into it.
+//!
+//! Two environment variables configure it:
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `LAB_PMU_SHAPE` | `skylake` or `icelake` | `skylake` |
+//! | `LAB_PMU_SKID` | ticks from an overflow to its PMI | 0 |
+
+mod bochs;
+pub mod model;

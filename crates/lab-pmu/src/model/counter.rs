@@ -1,0 +1,78 @@
+//! One counter, and the two formats that program it.
+
+use super::event::{Event, Tick};
+use super::shape::COUNTER_BITS;
+
+pub(super) const COUNTER_MASK: u64 = (1 << COUNTER_BITS) - 1;
+
+/// What an enabled counter counts.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Program {
+    event: Event,
+    user: bool,
+    kernel: bool,
+    pub(super) interrupts: bool,
+    /// When not zero, count ticks with at least this many events instead of the events.
+    threshold: u8,
+    invert: bool,
+    edge: bool,
+}
+
+impl Program {
+    /// Decodes `IA32_PERFEVTSELx`.
+    pub(super) fn from_selector(selector: u64) -> Option<Self> {
+        let bit = |index: u32| selector >> index & 1 == 1;
+        bit(22).then(|| Self {
+            event: Event::from_code(selector & 0xffff),
+            user: bit(16),
+            kernel: bit(17),
+            edge: bit(18),
+            interrupts: bit(20),
+            invert: bit(23),
+            threshold: selector.to_le_bytes()[3],
+        })
+    }
+
+    /// Decodes the field of `IA32_FIXED_CTR_CTRL` that belongs to fixed counter `index`.
+    pub(super) fn from_fixed_ctrl(ctrl: u64, index: usize) -> Option<Self> {
+        let bit = |offset: usize| ctrl >> (4 * index + offset) & 1 == 1;
+        (bit(0) || bit(1)).then(|| Self {
+            event: Event::FIXED[index],
+            kernel: bit(0),
+            user: bit(1),
+            interrupts: bit(3),
+            threshold: 0,
+            invert: false,
+            edge: false,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counter {
+    pub(super) value: u64,
+    pub(super) program: Option<Program>,
+    was_asserted: bool,
+}
+
+impl Counter {
+    /// Counts one tick, and says whether the counter wrapped.
+    pub(super) fn count(&mut self, tick: &Tick) -> bool {
+        let Some(program) = self.program else { return false };
+        if !(if tick.user { program.user } else { program.kernel }) {
+            return false;
+        }
+        let mut step = program.event.occurrences(tick);
+        if program.threshold != 0 {
+            step = u8::from((step >= program.threshold) != program.invert);
+        }
+        if program.edge {
+            let asserted = step != 0;
+            step = u8::from(asserted && !self.was_asserted);
+            self.was_asserted = asserted;
+        }
+        let sum = self.value + u64::from(step);
+        self.value = sum & COUNTER_MASK;
+        sum > COUNTER_MASK
+    }
+}

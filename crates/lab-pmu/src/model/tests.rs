@@ -1,0 +1,140 @@
+use super::Register::*;
+use super::{COUNTER_MASK, GeneralProtection, Pmu, Register, Shape, Tick};
+
+const USER: u64 = 1 << 16;
+const KERNEL: u64 = 1 << 17;
+const EDGE: u64 = 1 << 18;
+const INTERRUPT: u64 = 1 << 20;
+const ENABLE: u64 = 1 << 22;
+const INVERT: u64 = 1 << 23;
+const BRANCHES: u64 = 0xc4;
+
+fn user_branch() -> Tick {
+    Tick { user: true, retired: true, branch: true, ..Tick::default() }
+}
+
+fn pmu_with(selector: u64, start: u64, skid: u32) -> Pmu {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, skid);
+    pmu.write(FullWidthCounter(0), start).unwrap();
+    pmu.write(Selector(0), selector).unwrap();
+    pmu
+}
+
+#[test]
+fn counter_needs_its_selector_its_global_bit_and_its_ring() {
+    for (selector, global, expected) in [
+        (BRANCHES | USER | ENABLE, 1, 1),
+        (BRANCHES | USER, 1, 0),
+        (BRANCHES | USER | ENABLE, 2, 0),
+        (BRANCHES | KERNEL | ENABLE, 1, 0),
+    ] {
+        let mut pmu = pmu_with(selector, 0, 0);
+        pmu.write(GlobalCtrl, global).unwrap();
+        pmu.tick(&user_branch());
+        assert_eq!(pmu.rdpmc(0), Ok(expected), "{selector:#x} {global}");
+    }
+}
+
+#[test]
+fn overflow_sets_status_and_interrupts_only_when_asked() {
+    for interrupt in [0, INTERRUPT] {
+        let mut pmu = pmu_with(BRANCHES | USER | ENABLE | interrupt, COUNTER_MASK, 0);
+        assert_eq!(pmu.tick(&user_branch()), interrupt != 0);
+        assert_eq!(pmu.read(Counter(0)), Ok(0));
+        assert_eq!(pmu.read(GlobalStatus), Ok(1));
+        pmu.write(GlobalStatusReset, 1).unwrap();
+        assert_eq!(pmu.read(GlobalStatus), Ok(0));
+    }
+}
+
+#[test]
+fn skidding_pmi_arrives_even_after_the_counters_stop() {
+    let mut pmu = pmu_with(BRANCHES | USER | ENABLE | INTERRUPT, COUNTER_MASK, 3);
+    assert!(!pmu.tick(&user_branch()));
+    pmu.write(GlobalCtrl, 0).unwrap();
+    assert!(pmu.is_active());
+    let arrivals: Vec<_> = (0..4).map(|_| pmu.tick(&user_branch())).collect();
+    assert_eq!(arrivals, [false, false, true, false]);
+}
+
+#[test]
+fn legacy_writes_sign_extend_and_full_width_writes_do_not() {
+    let mut pmu = pmu_with(0, 0x8000_0000, 0);
+    assert_eq!(pmu.read(Counter(0)), Ok(0x8000_0000));
+    pmu.write(Counter(0), 0x1234_8000_0000).unwrap();
+    assert_eq!(pmu.read(Counter(0)), Ok(0xffff_8000_0000));
+}
+
+#[test]
+fn reserved_bits_read_only_registers_and_absent_counters_fault() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    for (register, value) in [
+        (FullWidthCounter(0), 1 << 48),
+        (FixedCounter(0), 1 << 48),
+        (Selector(0), 1 << 32),
+        (FixedCtrl, 1 << 12),
+        (GlobalCtrl, 1 << 4),
+        (GlobalCtrl, 1 << 35),
+        (GlobalStatusSet, 1 << 63),
+        (GlobalStatusReset, 1 << 48),
+        (GlobalStatus, 0),
+        (Capabilities, 0),
+        (Selector(4), 0),
+        (FixedCounter(3), 0),
+        (Metrics, 0),
+    ] {
+        assert_eq!(pmu.write(register, value), Err(GeneralProtection), "{register:?}");
+    }
+    for ecx in [4, 0x4000_0003, 0x2000_0000, 0x8000_0000] {
+        assert_eq!(pmu.rdpmc(ecx), Err(GeneralProtection), "{ecx:#x}");
+    }
+}
+
+#[test]
+fn icelake_has_more_counters_and_metrics() {
+    let mut pmu = Pmu::new(Shape::ICELAKE, 0);
+    pmu.write(FixedCtrl, 0x2000).unwrap();
+    pmu.write(GlobalCtrl, 1 << 7 | 1 << 35 | 1 << 48).unwrap();
+    pmu.tick(&user_branch());
+    assert_eq!(pmu.rdpmc(0x4000_0003), Ok(4));
+    assert_eq!(pmu.rdpmc(0x2000_0000), Ok(0));
+    assert_eq!(pmu.read(GlobalInUse), Ok(1 << 35));
+    assert_eq!(Shape::ICELAKE.cpuid_leaf(), [0x0830_0805, 0, 0xf, 0x8604]);
+    assert_eq!(Shape::SKYLAKE.cpuid_leaf(), [0x0730_0404, 0, 0, 0x0603]);
+}
+
+#[test]
+fn step_of_a_repeated_instruction_is_a_cycle_but_no_instruction() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    pmu.write(FixedCtrl, 0x33).unwrap();
+    pmu.write(GlobalCtrl, 3 << 32).unwrap();
+    pmu.tick(&Tick::default());
+    assert_eq!((pmu.read(FixedCounter(0)), pmu.read(FixedCounter(1))), (Ok(0), Ok(1)));
+}
+
+#[test]
+fn threshold_invert_and_edge_shape_what_counts() {
+    let threshold_of_one = 1 << 24;
+    for (flags, expected) in [(0, 3), (INVERT, 1), (EDGE, 2)] {
+        let mut pmu = pmu_with(BRANCHES | USER | ENABLE | threshold_of_one | flags, 0, 0);
+        for branch in [true, true, false, true] {
+            pmu.tick(&Tick { branch, ..user_branch() });
+        }
+        assert_eq!(pmu.rdpmc(0), Ok(expected), "{flags:#x}");
+    }
+}
+
+#[test]
+fn setting_status_raises_no_pmi() {
+    let mut pmu = pmu_with(BRANCHES | USER | ENABLE | INTERRUPT, 0, 0);
+    pmu.write(GlobalStatusSet, 1).unwrap();
+    assert!(!pmu.tick(&user_branch()));
+    assert_eq!(pmu.read(GlobalStatus), Ok(1));
+}
+
+#[test]
+fn msr_numbers_decode_to_their_registers() {
+    assert_eq!(Register::from_msr(0x4c8), Some(FullWidthCounter(7)));
+    assert_eq!(Register::from_msr(0x30c), Some(FixedCounter(3)));
+    assert_eq!(Register::from_msr(0x18e), None);
+}

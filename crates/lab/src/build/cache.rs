@@ -1,0 +1,90 @@
+//! Build products, kept outside the checkout and named by a hash of what they were made from.
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+/// `$XDG_CACHE_HOME/vmm-passthrough`, where the VMM also looks for the demo's kernel.
+pub fn cache_folder() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME")
+        .filter(|base| !base.is_empty())
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no folder for the lab's cache: set XDG_CACHE_HOME")?;
+    let folder = path::absolute(base.join("vmm-passthrough"))?;
+    fs::create_dir_all(&folder).with_context(|| {
+        format!("cannot create {folder:?}: set XDG_CACHE_HOME to another folder")
+    })?;
+    Ok(folder)
+}
+
+/// Keeps other builds, in any process, out of the cache until the result is dropped.
+pub fn lock() -> Result<File> {
+    let file = File::create(cache_folder()?.join("lock"))?;
+    if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        eprintln!("Waiting for another build of the lab");
+    }
+    file.lock()?;
+    Ok(file)
+}
+
+/// The inputs of a product.
+#[derive(Clone, Default)]
+pub struct Key(Sha256);
+
+impl Key {
+    pub fn text(mut self, text: impl AsRef<[u8]>) -> Self {
+        self.0.update(text.as_ref().len().to_le_bytes());
+        self.0.update(text);
+        self
+    }
+
+    /// Adds a file's contents, or the names and contents of all in a folder.
+    pub fn files(self, path: &Path) -> Result<Self> {
+        if !path.is_dir() {
+            return Ok(self.text(fs::read(path).with_context(|| format!("cannot read {path:?}"))?));
+        }
+        children(path)?.iter().try_fold(self, |key, child| {
+            key.text(child.file_name().unwrap_or_default().as_encoded_bytes()).files(child)
+        })
+    }
+
+    pub fn digest(&self) -> String {
+        self.0.clone().finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+/// What a folder holds, in order.
+pub fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths =
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// The folder of a product, which `make` fills if the cache lacks it. The folder appears whole or
+/// not at all, so an interrupted build leaves nothing that passes for a product.
+pub fn product(name: &str, key: &Key, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = cache_folder()?.join(format!("{name}-{}", key.digest()));
+    if !folder.exists() {
+        let _lock = lock()?;
+        if !folder.exists() {
+            fill_atomically(&folder, make)?;
+        }
+    }
+    Ok(folder)
+}
+
+/// Makes `folder` by filling another and renaming it. The caller holds the lock.
+pub fn fill_atomically(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let partial = folder.with_extension("partial");
+    if partial.exists() {
+        fs::remove_dir_all(&partial)?;
+    }
+    fs::create_dir_all(&partial)?;
+    fill(&partial)?;
+    Ok(fs::rename(partial, folder)?)
+}

@@ -1,0 +1,22 @@
+//! Installs and builds what the lab runs.
+
+mod cache;
+mod kernel;
+mod packages;
+mod programs;
+mod shim;
+mod step;
+
+use std::path::Path;
+
+pub use cache::cache_folder;
+pub use kernel::Kernel;
+pub use packages::{cloud_kernel, install_packages};
+pub use programs::{Programs, cargo, workloads};
+pub use shim::{lint_shim, shim_modules};
+pub use step::{Step, capture};
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is crates/lab")
+}

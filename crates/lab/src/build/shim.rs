@@ -1,0 +1,59 @@
+//! KVM's modules with the shim in them, built by the shim's own Makefile.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::cache;
+use super::kernel::{Kernel, parallel_make};
+use super::step::Step;
+use super::workspace;
+
+const INPUTS: [&str; 4] = ["Makefile", "patches", "src", "uapi"];
+const MODULES: [&str; 3] = ["kvm.ko", "kvm-intel.ko", "kvm-amd.ko"];
+
+fn sources() -> PathBuf {
+    workspace().join("kernel-shim")
+}
+
+fn build_folder(kernel: &Kernel) -> PathBuf {
+    kernel.tree.folder.join("shim")
+}
+
+fn make(kernel: &Kernel, target: &str) -> Command {
+    let mut make = parallel_make(&sources());
+    make.arg(format!("KSRC={}", kernel.tree.source().display()))
+        .arg(format!("KDIR={}", kernel.tree.objects().display()))
+        .arg(format!("BUILD={}", build_folder(kernel).display()))
+        .arg(target);
+    make
+}
+
+/// The folder of the shim's modules for this kernel. A change to the shim rebuilds only these.
+pub fn shim_modules(kernel: &Kernel) -> Result<PathBuf> {
+    let key = INPUTS
+        .iter()
+        .try_fold(kernel.tree.key.clone(), |key, input| key.files(&sources().join(input)))?;
+    cache::product("shim", &key, |product| {
+        kernel.tree.bring_up_to_date()?;
+        let step = Step::begin("Building KVM with the shim");
+        step.run(make(kernel, "modules"))?;
+        for module in MODULES {
+            fs::copy(build_folder(kernel).join("arch/x86/kvm").join(module), product.join(module))?;
+        }
+        step.finish();
+        Ok(())
+    })
+}
+
+/// Runs W=1, sparse and checkpatch on the shim's own files.
+pub fn lint_shim(kernel: &Kernel) -> Result<()> {
+    let _lock = cache::lock()?;
+    kernel.tree.bring_up_to_date()?;
+    let step = Step::begin("Checking the shim with W=1, sparse and checkpatch");
+    step.run(make(kernel, "lint"))?;
+    step.finish();
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! What to boot.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The most CPUs that either machine is given.
+pub const MAX_CPUS: u8 = 8;
+
+/// Which emulator runs the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// Bochs, with VMX and the PMU model.
+    Intel,
+    /// QEMU, with SVM and no PMU. Several times faster.
+    Amd,
+}
+
+/// A lab machine and the files on it.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Which emulator.
+    pub vendor: Vendor,
+    /// From 1 to [`MAX_CPUS`].
+    pub cpus: u8,
+    /// Load KVM without the shim.
+    pub stock: bool,
+    /// Files and folders to put, by their last name, in the folder where commands run.
+    pub copy: Vec<PathBuf>,
+    /// The Intel PMU's counters: `skylake` or `icelake`.
+    pub pmu_shape: String,
+    /// Ticks from an overflow to its PMI.
+    pub pmu_skid: u32,
+    /// The wall-clock time that one command may take.
+    pub timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            vendor: Vendor::Intel,
+            cpus: 1,
+            stock: false,
+            copy: Vec::new(),
+            pmu_shape: "skylake".into(),
+            pmu_skid: 0,
+            timeout: Duration::from_secs(900),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Reads the host kernel's console and tells when it reports trouble.
+
+use std::fs::File;
+use std::io::{self, Read};
+
+/// How Linux begins or words its reports of a host gone wrong.
+const SIGNS_OF_TROUBLE: [&str; 9] = [
+    "WARNING:",
+    "BUG:",
+    "Oops",
+    "Kernel panic",
+    "kernel BUG",
+    "unchecked MSR access",
+    "NMI received for unknown reason",
+    "detected stall",
+    "blocked for more than",
+];
+
+const LINES_SHOWN: usize = 120;
+
+pub struct Console {
+    file: File,
+    text: Vec<u8>,
+}
+
+impl Console {
+    pub fn new(file: File) -> Self {
+        Self { file, text: Vec::new() }
+    }
+
+    /// Takes in what was printed since the last call, and says whether there was any.
+    pub fn refresh(&mut self) -> io::Result<bool> {
+        Ok(self.file.read_to_end(&mut self.text)? > 0)
+    }
+
+    /// The first line that reports trouble.
+    pub fn trouble(&self) -> Option<String> {
+        let text = String::from_utf8_lossy(&self.text);
+        text.lines()
+            .find(|line| SIGNS_OF_TROUBLE.iter().any(|sign| line.contains(sign)))
+            .map(printable)
+    }
+
+    pub fn tail(&self) -> String {
+        last_lines(&self.text, LINES_SHOWN)
+    }
+}
+
+/// The end of a log, indented, with nothing in it that a terminal would act on.
+pub fn last_lines(log: &[u8], count: usize) -> String {
+    let text = String::from_utf8_lossy(log);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..]
+        .iter()
+        .map(|line| format!("  {}\n", printable(line)))
+        .collect()
+}
+
+fn printable(line: &str) -> String {
+    line.trim_end().replace(char::is_control, " ")
+}

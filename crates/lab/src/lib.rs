@@ -1,0 +1,21 @@
+//! Emulated Intel and AMD machines that run a real Linux host, with or without the shim.
+//!
+//! ```no_run
+//! use lab::{Config, Machine};
+//!
+//! let mut machine = Machine::boot(&Config::default())?;
+//! let output = machine.output("vmm-passthrough --pmu-passthrough -- perf stat perf --version")?;
+//! assert_eq!(output.status, 0);
+//! # anyhow::Ok(())
+//! ```
+
+pub mod build;
+mod config;
+mod console;
+mod emulator;
+mod machine;
+pub mod protocol;
+mod root_image;
+
+pub use config::{Config, MAX_CPUS, Vendor};
+pub use machine::{Machine, Output};

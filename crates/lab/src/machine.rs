@@ -1,0 +1,235 @@
+//! A booted lab host that runs shell commands.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow, ensure};
+use nix::fcntl::OFlag;
+use nix::pty;
+use nix::sys::termios::{self, SetArg};
+
+use crate::console::{self, Console};
+use crate::emulator::{Emulator, Launch};
+use crate::protocol::{MAX_PAYLOAD, Message};
+use crate::{Config, MAX_CPUS, build, root_image};
+
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// Pings are rare because each one preempts whatever is being measured.
+const SILENCE_BEFORE_PING: Duration = Duration::from_secs(30);
+const SILENCE_OF_A_HANG: Duration = Duration::from_secs(90);
+
+/// What a command printed, and how it ended.
+#[derive(Clone, Debug)]
+pub struct Output {
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+    /// Its status, as a shell reports it.
+    pub status: u8,
+}
+
+/// A booted host. Dropping it pulls the plug.
+pub struct Machine {
+    emulator: Emulator,
+    emulator_log: File,
+    console: Console,
+    port: File,
+    /// Reads of a pseudo-terminal fail whenever nobody holds its other end.
+    _emulator_end_of_port: File,
+    messages: Receiver<io::Result<Message>>,
+    timeout: Duration,
+    /// Why the host is beyond use.
+    failure: Option<String>,
+}
+
+impl Machine {
+    /// Installs and builds whatever is missing, and boots the host. Progress goes to stderr.
+    pub fn boot(config: &Config) -> Result<Self> {
+        ensure!((1..=MAX_CPUS).contains(&config.cpus), "the lab has from 1 to {MAX_CPUS} CPUs");
+        let image = root_image::with_copied_files(config)?;
+        build::install_packages()?;
+        let kernel = build::Kernel::build()?;
+        let programs = build::Programs::build()?;
+        let folder = tempfile::tempdir_in(build::cache_folder()?)?;
+        let root_size =
+            root_image::write(image, config, &kernel, &programs, &folder.path().join("root.cpio"))?;
+
+        let step = build::Step::begin(format!("Booting the {:?} lab", config.vendor));
+        let (port, emulator_end, agent_tty) = open_port()?;
+        let console_path = folder.path().join("console.log");
+        fs::write(&console_path, "")?;
+        let console = Console::new(File::open(console_path)?);
+        let emulator_log = tempfile::tempfile()?;
+        let launch = Launch {
+            config,
+            kernel: &kernel,
+            programs: &programs,
+            folder: folder.path(),
+            root_size,
+            agent_tty: &agent_tty,
+        };
+        let mut machine = Self {
+            emulator: launch.start(emulator_log.try_clone()?)?,
+            emulator_log,
+            console,
+            messages: read_in_background(port.try_clone()?),
+            port,
+            _emulator_end_of_port: emulator_end,
+            timeout: config.timeout,
+            failure: None,
+        };
+        let deadline = Instant::now() + BOOT_TIMEOUT;
+        if machine.receive(deadline)? != Some(Message::Ready) {
+            return Err(machine.fail("the lab's host did not finish booting"));
+        }
+        step.finish();
+        Ok(machine)
+    }
+
+    /// Runs a shell command as root, streaming what it prints, and returns its status.
+    ///
+    /// It is an error if the host oopses, warns, hangs or goes away, or if the command outlasts
+    /// the timeout. The error holds the end of the host's log, and the machine is then beyond use.
+    pub fn run(
+        &mut self,
+        command: &str,
+        mut stdout: impl Write,
+        mut stderr: impl Write,
+    ) -> Result<u8> {
+        if let Some(failure) = &self.failure {
+            return Err(anyhow!("an earlier command lost this machine: {failure}"));
+        }
+        ensure!(
+            command.len() <= MAX_PAYLOAD,
+            "the command is longer than {MAX_PAYLOAD} bytes: --copy a script instead"
+        );
+        Message::Run(command.into()).write_to(&self.port)?;
+        let started = Instant::now();
+        let mut heard = started;
+        loop {
+            match self.receive(Instant::now() + SILENCE_BEFORE_PING.min(self.timeout))? {
+                Some(message) => {
+                    heard = Instant::now();
+                    match message {
+                        Message::Stdout(bytes) => {
+                            stdout.write_all(&bytes).and_then(|()| stdout.flush())?
+                        }
+                        Message::Stderr(bytes) => stderr.write_all(&bytes)?,
+                        Message::Exited(status) => return self.check_health().map(|()| status),
+                        Message::Ready => return Err(self.fail("the lab's host rebooted")),
+                        Message::Ping | Message::Run(_) => {}
+                    }
+                }
+                None if heard.elapsed() >= SILENCE_OF_A_HANG => {
+                    return Err(self.fail("the lab's host hangs"));
+                }
+                None => Message::Ping.write_to(&self.port)?,
+            }
+            if started.elapsed() >= self.timeout {
+                let seconds = self.timeout.as_secs();
+                return Err(self.fail(&format!(
+                    "the command still runs after {seconds} s; --timeout allows more"
+                )));
+            }
+        }
+    }
+
+    /// Like [`run`](Self::run), but collects what the command prints.
+    pub fn output(&mut self, command: &str) -> Result<Output> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let status = self.run(command, &mut stdout, &mut stderr);
+        let [stdout, stderr] =
+            [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        match status {
+            Ok(status) => Ok(Output { stdout, stderr, status }),
+            Err(error) => Err(anyhow!("{error:#}\nthe command had printed:\n{stdout}{stderr}")),
+        }
+    }
+
+    /// The agent's next message, unless the deadline comes first.
+    fn receive(&mut self, deadline: Instant) -> Result<Option<Message>> {
+        while Instant::now() < deadline {
+            match self.messages.recv_timeout(CHECK_INTERVAL) {
+                Ok(Ok(message)) => return Ok(Some(message)),
+                Ok(Err(error)) => return Err(self.fail(&format!("lost the lab's agent: {error}"))),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(self.fail("lost the lab's agent"));
+                }
+                Err(RecvTimeoutError::Timeout) => self.check_health()?,
+            }
+        }
+        Ok(None)
+    }
+
+    fn check_health(&mut self) -> Result<()> {
+        self.console.refresh()?;
+        if self.console.trouble().is_some() {
+            self.wait_for_rest_of_report()?;
+            let first_line = self.console.trouble().unwrap_or_default();
+            return Err(self.fail(&format!("the lab's host reported: {first_line}")));
+        }
+        if let Some(status) = self.emulator.process.try_wait()? {
+            let mut log = Vec::new();
+            self.emulator_log.rewind().and_then(|()| self.emulator_log.read_to_end(&mut log))?;
+            let said = console::last_lines(&log, 8);
+            return Err(self.fail(&format!("the emulator stopped ({status})\n{}", said.trim_end())));
+        }
+        Ok(())
+    }
+
+    fn wait_for_rest_of_report(&mut self) -> io::Result<()> {
+        const MAX_WAITS: usize = 20;
+        for _ in 0..MAX_WAITS {
+            thread::sleep(4 * CHECK_INTERVAL);
+            if !self.console.refresh()? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, cause: &str) -> Error {
+        // The cause matters more than a failure to fetch the last lines or to stop the emulator.
+        let _ = self.console.refresh();
+        let _ = self.emulator.process.kill();
+        self.failure = Some(cause.to_owned());
+        anyhow!("{cause}\nthe host's log ends:\n{}", self.console.tail())
+    }
+}
+
+/// A raw pseudo-terminal: our end, the emulator's end, and the path of the latter.
+fn open_port() -> Result<(File, File, PathBuf)> {
+    let ours = pty::posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
+    pty::grantpt(&ours)?;
+    pty::unlockpt(&ours)?;
+    let path = PathBuf::from(pty::ptsname_r(&ours)?);
+    let theirs = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(&path)?;
+    let mut settings = termios::tcgetattr(&theirs)?;
+    termios::cfmakeraw(&mut settings);
+    termios::tcsetattr(&theirs, SetArg::TCSANOW, &settings)?;
+    Ok((OwnedFd::from(ours).into(), theirs, path))
+}
+
+/// Reads without pause, because Bochs drops the bytes that a full terminal would not take.
+fn read_in_background(port: File) -> Receiver<io::Result<Message>> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        let mut port = BufReader::new(port);
+        loop {
+            let message = Message::read_from(&mut port);
+            let lost = message.is_err();
+            if sender.send(message).is_err() || lost {
+                return;
+            }
+        }
+    });
+    receiver
+}

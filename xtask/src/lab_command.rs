@@ -1,0 +1,62 @@
+//! `cargo xtask lab`: one shell command on an emulated host.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{ValueEnum, value_parser};
+use lab::{Config, MAX_CPUS, Machine, Vendor};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum MachineName {
+    /// Bochs, with VMX and a PMU
+    Intel,
+    /// QEMU, with SVM and no PMU; several times faster
+    Amd,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Which emulated machine
+    #[arg(long, value_enum, default_value_t = MachineName::Intel)]
+    machine: MachineName,
+    /// How many CPUs it has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
+    cpus: u8,
+    /// Load KVM without the shim
+    #[arg(long)]
+    stock: bool,
+    /// Put a file or folder in the folder where the command runs
+    #[arg(long, value_name = "PATH")]
+    copy: Vec<PathBuf>,
+    /// The Intel PMU's counters
+    #[arg(long, default_value_t = Config::default().pmu_shape, value_parser = ["skylake", "icelake"])]
+    pmu_shape: String,
+    /// Delay each PMI by this many instructions
+    #[arg(long, value_name = "TICKS", default_value_t = 0)]
+    pmu_skid: u32,
+    /// Fail if the command takes longer
+    #[arg(long, value_name = "SECONDS", default_value_t = Config::default().timeout.as_secs(), value_parser = value_parser!(u64).range(1..))]
+    timeout: u64,
+    /// The shell command; several words are joined by spaces
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let config = Config {
+        vendor: match args.machine {
+            MachineName::Intel => Vendor::Intel,
+            MachineName::Amd => Vendor::Amd,
+        },
+        cpus: args.cpus,
+        stock: args.stock,
+        copy: args.copy,
+        pmu_shape: args.pmu_shape,
+        pmu_skid: args.pmu_skid,
+        timeout: Duration::from_secs(args.timeout),
+    };
+    Ok(Machine::boot(&config)?.run(&args.command.join(" "), io::stdout(), io::stderr())?.into())
+}

@@ -1,0 +1,41 @@
+//! The project's commands: `cargo xtask --help`.
+
+mod generate;
+mod lab_command;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// The status when a task itself fails, which `lab` must keep apart from its command's.
+const FAILURE: u8 = 125;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Builds, tests and demonstrates vmm-passthrough")]
+enum Task {
+    /// Run a shell command as root on an emulated host
+    Lab(lab_command::Args),
+    /// Regenerate the shim's lookup tables from nmi-router
+    Generate {
+        /// Only fail if they are stale
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Lab(args) => return lab_command::run(args),
+        Task::Generate { check: true } => generate::check(),
+        Task::Generate { check: false } => generate::write(),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {}", format!("{error:#}").trim_end());
+        FAILURE.into()
+    })
+}

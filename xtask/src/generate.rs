@@ -52,7 +52,7 @@ fn define_table<F: Fact>(
     name: &str,
     row: impl Fn(Facts<F>) -> String,
 ) -> Result<()> {
-    writeln!(out, "static const u8 {name}[] = {{")?;
+    writeln!(out, "static const u8 {name}[] __maybe_unused = {{")?;
     for (index, facts) in Facts::combinations().enumerate() {
         writeln!(out, "\t[{index:#04x}] = {},", row(facts))?;
     }

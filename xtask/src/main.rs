@@ -1,7 +1,11 @@
 //! The project's commands: `cargo xtask --help`.
 
+mod bench;
+mod comparison;
+mod demo;
 mod generate;
 mod lab_command;
+mod test;
 
 use std::process::ExitCode;
 
@@ -14,6 +18,12 @@ const FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, tests and demonstrates vmm-passthrough")]
 enum Task {
+    /// Profile a program in a guest, and compare with the bare host and stock KVM
+    Demo,
+    /// Run the unit tests and the lab scenarios
+    Test(test::Args),
+    /// Measure what sampling costs in each mode
+    Bench,
     /// Run a shell command as root on an emulated host
     Lab(lab_command::Args),
     /// Regenerate the shim's lookup tables from nmi-router
@@ -26,6 +36,9 @@ enum Task {
 
 fn run(task: Task) -> Result<ExitCode> {
     match task {
+        Task::Demo => demo::run(),
+        Task::Test(args) => test::run(&args),
+        Task::Bench => bench::run(),
         Task::Lab(args) => return lab_command::run(args),
         Task::Generate { check: true } => generate::check(),
         Task::Generate { check: false } => generate::write(),

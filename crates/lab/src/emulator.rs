@@ -8,7 +8,9 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result};
-use nix::sys::{prctl, signal::Signal};
+use nix::sys::prctl;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::build::{self, Kernel, Programs};
 use crate::{Config, Vendor};
@@ -35,7 +37,22 @@ pub struct Launch<'a> {
 /// A running emulator, which ends when this is dropped or this process dies.
 pub struct Emulator {
     pub process: Child,
+    vendor: Vendor,
     _keeps_parent_thread: mpsc::Sender<()>,
+}
+
+impl Emulator {
+    /// Bochs takes a whole CPU even when its machine is idle, and its clock stops with it, so it
+    /// is frozen between commands. QEMU sleeps by itself, and its clock would jump.
+    pub fn set_idle(&self, idle: bool) -> nix::Result<()> {
+        if self.vendor != Vendor::Intel {
+            return Ok(());
+        }
+        kill(
+            Pid::from_raw(self.process.id().cast_signed()),
+            if idle { Signal::SIGSTOP } else { Signal::SIGCONT },
+        )
+    }
 }
 
 impl Drop for Emulator {
@@ -64,7 +81,11 @@ impl Launch<'_> {
             let _ = dropped.recv();
         });
         let process = spawned.recv()?.context("cannot start the emulator")?;
-        Ok(Emulator { process, _keeps_parent_thread: keeps_parent_thread })
+        Ok(Emulator {
+            process,
+            vendor: self.config.vendor,
+            _keeps_parent_thread: keeps_parent_thread,
+        })
     }
 
     fn qemu(&self) -> Command {

@@ -90,6 +90,7 @@ impl Machine {
         if machine.receive(deadline)? != Some(Message::Ready) {
             return Err(machine.fail("the lab's host did not finish booting"));
         }
+        machine.emulator.set_idle(true)?;
         step.finish();
         Ok(machine)
     }
@@ -111,6 +112,7 @@ impl Machine {
             command.len() <= MAX_PAYLOAD,
             "the command is longer than {MAX_PAYLOAD} bytes: --copy a script instead"
         );
+        self.emulator.set_idle(false)?;
         Message::Run(command.into()).write_to(&self.port)?;
         let started = Instant::now();
         let mut heard = started;
@@ -123,7 +125,11 @@ impl Machine {
                             stdout.write_all(&bytes).and_then(|()| stdout.flush())?
                         }
                         Message::Stderr(bytes) => stderr.write_all(&bytes)?,
-                        Message::Exited(status) => return self.check_health().map(|()| status),
+                        Message::Exited(status) => {
+                            self.check_health()?;
+                            self.emulator.set_idle(true)?;
+                            return Ok(status);
+                        }
                         Message::Ready => return Err(self.fail("the lab's host rebooted")),
                         Message::Ping | Message::Run(_) => {}
                     }

@@ -16,7 +16,7 @@
 #define VPMU_ROUTE_INJECT_PMI BIT(0)
 #define VPMU_ROUTE_CLAIM BIT(1)
 
-static const u8 vpmu_nmi_routes[] = {
+static const u8 vpmu_nmi_routes[] __maybe_unused = {
 	[0x00] = 0,
 	[0x01] = 0,
 	[0x02] = 0,
@@ -51,7 +51,7 @@ enum vpmu_veto {
 	describe(VPMU_VETO_IN_SMM, "in_smm"), \
 	describe(VPMU_VETO_NMI_PENDING, "nmi_pending")
 
-static const u8 vpmu_entry_vetoes[] = {
+static const u8 vpmu_entry_vetoes[] __maybe_unused = {
 	[0x00] = VPMU_VETO_PMI_NOT_ARMED,
 	[0x01] = VPMU_VETO_NOT_NMI_MODE,
 	[0x02] = VPMU_VETO_PMI_NOT_ARMED,

@@ -5,13 +5,12 @@ use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
 
 use anyhow::{Context, Result};
 
 use super::cache::{self, Key};
 use super::packages::{KERNEL_SOURCE, installed_version};
-use super::step::{Step, capture};
+use super::step::{Step, capture, parallel_make};
 
 const CONFIG: &str = include_str!("../../host/kernel.config");
 const LINES_IN_A_FULL_BUILD: u64 = 1500;
@@ -79,15 +78,6 @@ impl Kernel {
         }
         Ok(symlink(self.vmlinux(), link)?)
     }
-}
-
-/// `make`, with a job for each CPU.
-pub(super) fn parallel_make(folder: &Path) -> Command {
-    let mut make = Command::new("make");
-    make.arg("-C")
-        .arg(folder)
-        .arg(format!("-j{}", thread::available_parallelism().map_or(1, usize::from)));
-    make
 }
 
 impl Tree {

@@ -12,7 +12,7 @@ use std::path::Path;
 pub use cache::cache_folder;
 pub use kernel::Kernel;
 pub use packages::{cloud_kernel, install_packages};
-pub use programs::{Programs, cargo, workloads};
+pub use programs::{Programs, cargo, guest_programs};
 pub use shim::{lint_shim, shim_modules};
 pub use step::{Step, capture};
 

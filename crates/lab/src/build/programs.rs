@@ -9,20 +9,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::cache::{self, Key};
-use super::step::capture;
+use super::step::{capture, parallel_make};
 use super::workspace;
-
-/// Static, so that a guest needs nothing else; with frame pointers, so that `perf record -g` works.
-const WORKLOAD_FLAGS: [&str; 8] = [
-    "-O1",
-    "-static",
-    "-fno-omit-frame-pointer",
-    "-fno-inline",
-    "-fanalyzer",
-    "-Wall",
-    "-Wextra",
-    "-Werror",
-];
 
 /// `cargo`, in the root of the checkout.
 pub fn cargo() -> Command {
@@ -78,19 +66,17 @@ impl Programs {
     }
 }
 
-/// The C workloads of `benches/guests`, compiled.
-pub fn workloads() -> Result<Vec<PathBuf>> {
-    let sources = workspace().join("benches/guests");
-    let key = Key::default().text(WORKLOAD_FLAGS.join(" ")).files(&sources)?;
-    let folder = cache::product("workloads", &key, |product| {
-        for source in cache::children(&sources)?
-            .iter()
-            .filter(|source| source.extension() == Some("c".as_ref()))
-        {
-            let program = product.join(source.file_stem().unwrap_or_default());
-            capture(Command::new("gcc").args(WORKLOAD_FLAGS).arg(source).arg("-o").arg(program))?;
-        }
-        Ok(())
+/// Folders of C programs and scripts, each with a Makefile that puts its products in `$(OUT)`.
+const GUEST_SOURCES: [&str; 2] = ["benches/guests", "tests/guests"];
+
+/// The workloads of the benchmarks and the guests of the scenarios.
+pub fn guest_programs() -> Result<Vec<PathBuf>> {
+    let sources = GUEST_SOURCES.map(|folder| workspace().join(folder));
+    let key = sources.iter().try_fold(Key::default(), |key, folder| key.files(folder))?;
+    let folder = cache::product("guests", &key, |product| {
+        sources.iter().try_for_each(|folder| {
+            capture(parallel_make(folder).arg(format!("OUT={}", product.display()))).map(drop)
+        })
     })?;
     cache::children(&folder)
 }

@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::cache;
-use super::kernel::{Kernel, parallel_make};
-use super::step::Step;
+use super::kernel::Kernel;
+use super::step::{Step, parallel_make};
 use super::workspace;
 
 const INPUTS: [&str; 4] = ["Makefile", "patches", "src", "uapi"];

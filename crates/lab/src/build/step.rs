@@ -1,7 +1,9 @@
 //! Runs build commands, showing progress on stderr and their output only if they fail.
 
 use std::io::{self, BufRead, BufReader};
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -96,4 +98,13 @@ pub fn capture(command: &mut Command) -> Result<String> {
         last_lines(&output.stderr, LINES_SHOWN_ON_FAILURE)
     );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// `make`, with a job for each CPU.
+pub fn parallel_make(folder: &Path) -> Command {
+    let mut make = Command::new("make");
+    make.arg("-C")
+        .arg(folder)
+        .arg(format!("-j{}", thread::available_parallelism().map_or(1, usize::from)));
+    make
 }

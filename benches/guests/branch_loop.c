@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+/*
+ * branch_loop [BRANCHES [PERIOD]]
+ *
+ * Runs a loop of BRANCHES user branches (100,000) and samples every PERIOD-th (100). The count is
+ * one more than BRANCHES, as the SYSCALL that stops the event is a branch too.
+ */
+#include <sys/ioctl.h>
+
+#include "workload.h"
+
+/* Room for 16,384 samples, and within what an ordinary user may lock. */
+#define DATA_PAGES 64
+
+extern const char loop_start[], loop_end[];
+
+/* In assembly, so that no branch of the compiler's or the C library's is counted. */
+static void __attribute__((noipa)) run_counted_loop(int event, uint64_t branches)
+{
+	asm volatile("	mov %[ioctl], %%eax\n"
+		     "	mov %[enable], %%esi\n"
+		     "	syscall\n"
+		     "loop_start:\n"
+		     "	dec %[left]\n"
+		     "	jnz loop_start\n"
+		     "loop_end:\n"
+		     "	mov %[ioctl], %%eax\n"
+		     "	mov %[disable], %%esi\n"
+		     "	syscall\n"
+		     : [left] "+&r"(branches)
+		     : "D"(event), "d"(0), [ioctl] "i"(SYS_ioctl), [enable] "i"(PERF_EVENT_IOC_ENABLE),
+		       [disable] "i"(PERF_EVENT_IOC_DISABLE)
+		     : "rax", "rcx", "rsi", "r11", "cc", "memory");
+}
+
+static int open_branch_sampler(uint64_t period)
+{
+	return open_event((struct perf_event_attr){
+		.type = PERF_TYPE_HARDWARE,
+		.config = PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
+		.sample_period = period,
+		.sample_type = PERF_SAMPLE_IP,
+		.disabled = 1,
+		.exclude_kernel = 1,
+	});
+}
+
+int main(int argc, char **argv)
+{
+	uint64_t branches = argument(argc, argv, 1, 100000), period = argument(argc, argv, 2, 100);
+	uint64_t samples = 0, at_loop = 0, throttles = 0, ticks, exits;
+	struct perf_event_mmap_page *ring;
+	int event;
+
+	/* On stock KVM, the host's first perf event stalls the guest for a long time. */
+	run_counted_loop(open_branch_sampler(period), 2 * period < branches ? 2 * period : 1);
+
+	event = open_branch_sampler(period);
+	ring = map_event(event, DATA_PAGES);
+	/* Starts on a fresh timer tick, as perf limits the samples in each. */
+	usleep(10000);
+
+	exits = lab_exits_but_timers();
+	ticks = __rdtsc();
+	run_counted_loop(event, branches);
+	ticks = __rdtsc() - ticks;
+	exits = lab_exits_but_timers() - exits;
+
+	for (uint64_t offset = 0; offset < ring->data_head;) {
+		const struct {
+			struct perf_event_header header;
+			const char *ip;
+		} *record = (void *)((char *)ring + ring->data_offset + offset);
+
+		if (record->header.type == PERF_RECORD_SAMPLE) {
+			samples++;
+			at_loop += record->ip >= loop_start && record->ip <= loop_end;
+		}
+		throttles += record->header.type == PERF_RECORD_THROTTLE;
+		offset += record->header.size;
+	}
+
+	printf("count=%" PRIu64 " samples=%" PRIu64 " at_loop=%" PRIu64 " throttles=%" PRIu64
+	       " exits=%" PRIu64 " ticks=%" PRIu64 "\n",
+	       read_event(event), samples, at_loop, throttles, exits, ticks);
+	return 0;
+}

@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
+/* What the workloads share. Each prints its results as one line of name=value pairs. */
+#ifndef WORKLOAD_H
+#define WORKLOAD_H
+
+#include <err.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/perf_event.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+#define PAGE_SIZE 4096
+
+enum exit_reason {
+	EXIT_EXTERNAL_INTERRUPT = 1,
+	EXIT_RDPMC = 15,
+	EXIT_PREEMPTION_TIMER = 52,
+	EXIT_ANY = 0xffff,
+};
+
+/*
+ * The machine's VM exits so far, as counted by the lab's emulator and not by the hypervisor under
+ * test. On a real CPU the prefetch does nothing, and this is always zero.
+ */
+static inline uint64_t lab_exits(enum exit_reason reason)
+{
+	uint32_t low = 0, high = 0;
+
+	asm volatile("prefetchnta (%3)"
+		     : "+a"(low), "+d"(high)
+		     : "c"(reason), "r"(0x4c41424558495453));
+	return (uint64_t)high << 32 | low;
+}
+
+/* Timers come when they come, whatever the workload does. */
+static inline uint64_t lab_exits_but_timers(void)
+{
+	uint64_t all, timers;
+
+	do {
+		all = lab_exits(EXIT_ANY);
+		timers = lab_exits(EXIT_EXTERNAL_INTERRUPT) + lab_exits(EXIT_PREEMPTION_TIMER);
+	} while (all != lab_exits(EXIT_ANY));
+	return all - timers;
+}
+
+static inline uint64_t argument(int argc, char **argv, int index, uint64_t otherwise)
+{
+	uint64_t value;
+	char *end;
+
+	if (index >= argc)
+		return otherwise;
+	value = strtoull(argv[index], &end, 0);
+	if (*end || !value)
+		errx(2, "%s is not a positive number", argv[index]);
+	return value;
+}
+
+static inline int open_event(struct perf_event_attr attr)
+{
+	int event;
+
+	attr.size = sizeof(attr);
+	event = syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0);
+	if (event < 0)
+		err(1, "perf_event_open");
+	return event;
+}
+
+static inline uint64_t read_event(int event)
+{
+	uint64_t count;
+
+	if (read(event, &count, sizeof(count)) != sizeof(count))
+		err(1, "reading the event");
+	return count;
+}
+
+static inline struct perf_event_mmap_page *map_event(int event, size_t data_pages)
+{
+	void *ring = mmap(NULL, (1 + data_pages) * PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED,
+			  event, 0);
+
+	if (ring == MAP_FAILED)
+		err(1, "mapping the event");
+	return ring;
+}
+
+#endif

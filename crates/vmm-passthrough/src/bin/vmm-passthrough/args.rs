@@ -1,0 +1,117 @@
+//! The command line, spelt as Cloud Hypervisor's wherever that has the feature.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+use vmm_passthrough::{Command, Config, Serial};
+use vpmu_core::Request;
+
+use crate::values::{self, Cpus};
+
+const EXAMPLES: &str = "\
+Examples:
+  vmm-passthrough doctor
+  vmm-passthrough --pmu-passthrough --copy app --copy-out perf.data -- perf record ./app
+  vmm-passthrough --kernel vmlinux --initramfs initrd.img --cpus boot=2 --memory size=1G";
+
+/// A microVM monitor that hands the real performance counters to its guest
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, arg_required_else_help = true, args_conflicts_with_subcommands = true)]
+#[command(
+    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]"
+)]
+pub struct Args {
+    #[command(subcommand)]
+    pub subcommand: Option<Subcommand>,
+
+    /// A bzImage or ELF kernel [default: the host's own, or the demo's]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initramfs
+    #[arg(long, value_name = "FILE")]
+    initramfs: Option<PathBuf>,
+    /// More arguments for the kernel
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    cmdline: Option<String>,
+    #[arg(long, value_name = "boot=N", value_parser = values::cpus)]
+    #[arg(
+        help = "vCPUs, and the host CPUs for each: boot=2,affinity=[0@[2],1@[3-5]] [default: boot=1]"
+    )]
+    cpus: Option<Cpus>,
+    /// Guest memory, such as size=512M or size=1GiB [default: size=512M]
+    #[arg(long, value_name = "size=SIZE", value_parser = values::memory)]
+    memory: Option<u64>,
+    /// The console: tty, null, off or file=FILE [default: tty, or null with a command]
+    #[arg(long, value_name = "WHERE", value_parser = values::serial)]
+    serial: Option<Serial>,
+
+    /// Give the guest the real counters: direct mode, or deferred where no more is permitted
+    #[arg(long)]
+    pmu_passthrough: bool,
+    /// The guest's PMU: mode=off, emulated, deferred, direct or auto [default: mode=off]
+    #[arg(long, value_name = "mode=MODE", value_parser = values::pmu)]
+    pmu: Option<Request>,
+    /// Write counts of exits, PMIs and PMU switches as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+
+    /// Give the command a file or folder, at the same path
+    #[arg(long, value_name = "PATH", requires = "command")]
+    copy: Vec<PathBuf>,
+    /// Bring a file or folder back when the command has ended
+    #[arg(long, value_name = "PATH", requires = "command")]
+    copy_out: Vec<PathBuf>,
+    /// A host program to run in the guest, and its arguments
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Subcommand {
+    /// Show which PMU modes this host can give, and how to get the others
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl Args {
+    /// A mode may refine `--pmu-passthrough`, but not contradict it. Exits if it does.
+    fn pmu_request(&self) -> Option<Request> {
+        match (self.pmu_passthrough, self.pmu) {
+            (false, named) => named,
+            (true, None | Some(Request::Auto)) => Some(Request::Passthrough),
+            (true, Some(Request::Exactly(mode))) if !mode.is_passthrough() => {
+                let conflict =
+                    format!("--pmu-passthrough contradicts --pmu mode={mode}: leave one out");
+                Self::command().error(ErrorKind::ArgumentConflict, conflict).exit()
+            }
+            (true, named) => named,
+        }
+    }
+
+    pub fn into_config(self) -> Config {
+        let mut config = Config::default();
+        config.pmu = self.pmu_request().unwrap_or(config.pmu);
+        config.kernel = self.kernel;
+        config.initramfs = self.initramfs;
+        config.cmdline = self.cmdline.unwrap_or_default();
+        if let Some(cpus) = self.cpus {
+            config.cpus = cpus.boot.unwrap_or(config.cpus);
+            config.affinity = cpus.affinity;
+        }
+        config.memory = self.memory.unwrap_or(config.memory);
+        config.serial = self.serial;
+        config.stats = self.stats;
+        config.command = self.command.split_first().map(|(program, args)| {
+            let mut command = Command::new(program, args);
+            command.copy = self.copy;
+            command.copy_out = self.copy_out;
+            command
+        });
+        config
+    }
+}

@@ -1,0 +1,178 @@
+//! The values of options: one `key=value,key=value` grammar, and sizes.
+
+use std::collections::BTreeMap;
+
+use vmm_passthrough::Serial;
+use vpmu_core::Request;
+
+type Result<T> = std::result::Result<T, String>;
+
+/// The size of glibc's `cpu_set_t`.
+const MAX_HOST_CPUS: usize = 1024;
+
+/// Splits at the commas that are not inside brackets.
+fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0_usize;
+    let is_separator = move |letter| {
+        match letter {
+            '[' => depth += 1,
+            ']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        letter == ',' && depth == 0
+    };
+    text.split(is_separator).map(str::trim)
+}
+
+/// The values of `keys`, in their order. A value with no key is the first key's.
+fn settings<'a, const N: usize>(text: &'a str, keys: [&str; N]) -> Result<[Option<&'a str>; N]> {
+    let mut values = [None; N];
+    for setting in split_list(text) {
+        let (key, value) = setting.split_once('=').unwrap_or((keys[0], setting));
+        let index = keys.iter().position(|&known| known == key.trim());
+        let index = index.ok_or_else(|| {
+            format!("{key:?} is not a setting of this option: use {}=", keys.join("= or "))
+        })?;
+        if values[index].replace(value.trim()).is_some() {
+            return Err(format!("{key}= is given twice: leave one out"));
+        }
+    }
+    Ok(values)
+}
+
+fn size(text: &str) -> Result<u64> {
+    let invalid = || format!("{text:?} is not a size: write it as 512M, 1G or 1GiB");
+    let (number, unit) = text.split_at(
+        text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()),
+    );
+    let shift = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "ki" | "kib" => 10,
+        "m" | "mb" | "mi" | "mib" => 20,
+        "g" | "gb" | "gi" | "gib" => 30,
+        "t" | "tb" | "ti" | "tib" => 40,
+        _ => return Err(invalid()),
+    };
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u64 = format!("{whole}{fraction}").parse().map_err(|_| invalid())?;
+    let divisor = u32::try_from(fraction.len())
+        .ok()
+        .and_then(|places| 10_u128.checked_pow(places))
+        .ok_or_else(invalid)?;
+    ((u128::from(digits) << shift) / divisor)
+        .try_into()
+        .map_err(|_| format!("{text:?} is too large"))
+}
+
+pub fn memory(text: &str) -> Result<u64> {
+    let [value] = settings(text, ["size"])?;
+    size(value.unwrap_or_default())
+}
+
+pub fn pmu(text: &str) -> Result<Request> {
+    let [mode] = settings(text, ["mode"])?;
+    mode.unwrap_or_default().parse().map_err(|error: vpmu_core::UnknownMode| error.to_string())
+}
+
+pub fn serial(text: &str) -> Result<Serial> {
+    match (text, text.strip_prefix("file=")) {
+        ("tty", _) => Ok(Serial::Tty),
+        ("null", _) => Ok(Serial::Null),
+        ("off", _) => Ok(Serial::Off),
+        (_, Some(path)) if !path.is_empty() => Ok(Serial::File(path.into())),
+        _ => Err("use tty, null, off or file=FILE".into()),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cpus {
+    pub boot: Option<u32>,
+    pub affinity: BTreeMap<u32, Vec<usize>>,
+}
+
+pub fn cpus(text: &str) -> Result<Cpus> {
+    let [boot, affinity] = settings(text, ["boot", "affinity"])?;
+    let boot =
+        boot.map(|count| count.parse().map_err(|_| format!("{count:?} is not a number of vCPUs")));
+    let affinity = affinity.map(|list| {
+        parse_affinity(list).ok_or_else(|| format!("{list:?} is not an affinity: write it as [0@[2],1@[3-5]], with CPUs below {MAX_HOST_CPUS}"))
+    });
+    Ok(Cpus { boot: boot.transpose()?, affinity: affinity.transpose()?.unwrap_or_default() })
+}
+
+fn bracketed_list(text: &str) -> Option<impl Iterator<Item = &str>> {
+    Some(split_list(text.strip_prefix('[')?.strip_suffix(']')?))
+}
+
+fn parse_affinity(text: &str) -> Option<BTreeMap<u32, Vec<usize>>> {
+    let mut affinity = BTreeMap::<u32, Vec<usize>>::new();
+    for entry in bracketed_list(text)? {
+        let (vcpu, host_cpus) = entry.split_once('@')?;
+        for range in bracketed_list(host_cpus)? {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let range = Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+                .filter(|range| !range.is_empty() && *range.end() < MAX_HOST_CPUS)?;
+            affinity.entry(vcpu.parse().ok()?).or_default().extend(range);
+        }
+    }
+    Some(affinity)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_the_usual_spellings() {
+        for text in [
+            "size=512M",
+            "size=512m",
+            "512MiB",
+            "size=512MB",
+            "size=0.5G",
+            "size=524288k",
+            "size=536870912",
+            "size=512 Mi",
+        ] {
+            assert_eq!(memory(text), Ok(512 << 20), "{text}");
+        }
+        for text in ["size=1G", "size=1GiB", "size=1gib", "1g"] {
+            assert_eq!(memory(text), Ok(1 << 30), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_size_is_refused() {
+        for text in [
+            "",
+            "size=",
+            "size=M",
+            "size=-1G",
+            "size=1X",
+            "size=1.2.3G",
+            "size=1,5G",
+            "size=99999999999T",
+            "size=１G",
+            "sze=1G",
+        ] {
+            assert!(memory(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn affinity_is_spelt_as_in_cloud_hypervisor() {
+        let expected =
+            Cpus { boot: Some(2), affinity: [(0, vec![0, 2]), (1, vec![3, 4, 5])].into() };
+        assert_eq!(cpus("affinity=[0@[0,2],1@[3-5]],boot=2"), Ok(expected));
+        for text in [
+            "affinity=0@1",
+            "affinity=[0@[]]",
+            "affinity=[0@[5-3]]",
+            "affinity=[0@[0-99999999999]]",
+            "boot=1,boot=2",
+            "boot=two",
+        ] {
+            assert!(cpus(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Lays guest memory out for Linux's 64-bit boot protocol (`Documentation/arch/x86/boot.rst`).
+
+mod acpi;
+mod find_kernel;
+mod initramfs;
+mod kernel;
+pub mod layout;
+pub mod long_mode;
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use linux_loader::bootparam::{boot_e820_entry, boot_params};
+use linux_loader::configurator::linux::LinuxBootConfigurator;
+use linux_loader::configurator::{BootConfigurator, BootParams};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+pub use self::find_kernel::find_kernel;
+pub use self::initramfs::Initramfs;
+pub use self::kernel::Kernel;
+use crate::devices::Uart;
+use crate::error::{Context, Error, Result};
+
+const MIB: u64 = 1 << 20;
+/// Linux's `COMMAND_LINE_SIZE`, less the terminating NUL.
+const MAX_CMDLINE: usize = 2047;
+/// What Linux allocates for itself on the way to init: this much, and more for each CPU.
+const WORKING_MEMORY: u64 = 24 * MIB;
+const WORKING_MEMORY_PER_CPU: u64 = MIB;
+
+/// Everything that is in memory when the first vCPU starts.
+pub struct Payload {
+    pub kernel: Kernel,
+    pub initramfs: Initramfs,
+    pub cmdline: String,
+    pub cpus: u32,
+    pub uarts: Vec<Uart>,
+    pub memory_size: u64,
+}
+
+/// Opens without blocking, in case it is a pipe, and returns the size too.
+fn open_regular_file(path: &Path, role: &str) -> Result<(File, u64)> {
+    let action = format!("read the {role} {path:?}");
+    let file =
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).cannot(&action)?;
+    let metadata = file.metadata().cannot(&action)?;
+    if !metadata.is_file() {
+        return Err(Error::new(format!("cannot {action}: it is not a regular file")));
+    }
+    Ok((file, metadata.len()))
+}
+
+impl Payload {
+    /// Refuses what cannot boot. A kernel that runs out of memory early hangs without a word.
+    pub fn check(&self) -> Result<()> {
+        if self.cmdline.len() > MAX_CMDLINE || self.cmdline.contains('\0') {
+            return Err(Error::new(format!(
+                "the kernel's command line takes {} bytes with the VMM's own arguments, and holds {MAX_CMDLINE} and no NUL",
+                self.cmdline.len()
+            ))
+            .try_this("a shorter --cmdline"));
+        }
+
+        let loaded = self.kernel.end.saturating_add(self.initramfs.size().next_multiple_of(MIB));
+        if loaded > layout::DEVICE_GAP {
+            return Err(Error::new(format!(
+                "the kernel and the initramfs take {} MiB, and must fit in the first 3 GiB",
+                loaded / MIB
+            ))
+            .try_this("copy less into the guest"));
+        }
+        // The files are unpacked while the archive is still there, into a tmpfs that may have
+        // half of the memory that is free at that time.
+        let unpacked = self.initramfs.unpacked_size();
+        let needed =
+            loaded + 2 * unpacked + WORKING_MEMORY + u64::from(self.cpus) * WORKING_MEMORY_PER_CPU;
+        if self.memory_size < needed {
+            let needed = needed.div_ceil(MIB);
+            return Err(Error::new(format!(
+                "too little memory: the guest has {} MiB, and needs {needed} MiB to boot with this kernel and these files",
+                self.memory_size / MIB
+            ))
+            .try_this(format!("--memory size={}M", (needed + 64).next_multiple_of(64))));
+        }
+        Ok(())
+    }
+
+    /// Fills memory, and returns the kernel's entry point.
+    pub fn load(mut self, memory: &GuestMemoryMmap) -> Result<u64> {
+        self.kernel.load(memory)?;
+        let initramfs_start =
+            (self.memory_size.min(layout::DEVICE_GAP) - self.initramfs.size()) / MIB * MIB;
+        self.initramfs.load(memory, initramfs_start)?;
+
+        // Guest memory starts out zeroed, which terminates it.
+        memory
+            .write_slice(self.cmdline.as_bytes(), GuestAddress(layout::CMDLINE))
+            .cannot("store the command line")?;
+        let tables = acpi::tables(self.cpus, &self.uarts);
+        memory
+            .write_slice(&tables, GuestAddress(layout::ACPI_TABLES))
+            .cannot("store the ACPI tables")?;
+        long_mode::write_tables(memory).cannot("store the boot page tables")?;
+        let zero_page =
+            BootParams::new(&self.zero_page(initramfs_start), GuestAddress(layout::ZERO_PAGE));
+        LinuxBootConfigurator::write_bootparams(&zero_page, memory)
+            .cannot("store the boot parameters")?;
+        Ok(self.kernel.entry)
+    }
+
+    fn zero_page(&self, initramfs_start: u64) -> boot_params {
+        const UNREGISTERED_LOADER: u8 = 0xff;
+        const E820_RAM: u32 = 1;
+        let below_4_gib =
+            |value: u64| u32::try_from(value).expect("`check` keeps it below the device gap");
+
+        let mut params = boot_params {
+            hdr: self.kernel.setup_header.unwrap_or_default(),
+            acpi_rsdp_addr: layout::ACPI_TABLES,
+            ..Default::default()
+        };
+        params.hdr.type_of_loader = UNREGISTERED_LOADER;
+        params.hdr.cmd_line_ptr = below_4_gib(layout::CMDLINE);
+        if self.initramfs.size() > 0 {
+            params.hdr.ramdisk_image = below_4_gib(initramfs_start);
+            params.hdr.ramdisk_size = below_4_gib(self.initramfs.size());
+        }
+
+        let above_firmware = layout::ram_ranges(self.memory_size)
+            .into_iter()
+            .map(|(start, len)| start.0.max(layout::KERNEL)..start.0 + len);
+        for range in std::iter::once(0..layout::FIRMWARE).chain(above_firmware) {
+            params.e820_table[usize::from(params.e820_entries)] = boot_e820_entry {
+                addr: range.start,
+                size: range.end - range.start,
+                r#type: E820_RAM,
+            };
+            params.e820_entries += 1;
+        }
+        params
+    }
+}

@@ -1,0 +1,77 @@
+//! What the VMM and its agent say to each other. Both ends are the same binary.
+//!
+//! The agent puts a request in a page and writes the page's frame number to [`MAILBOX_PORT`]. When
+//! that instruction ends, the page holds the reply. The VMM cannot speak first, so it sends a byte
+//! down the second serial port when the agent should [poll](Request::Poll).
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub const MAILBOX_PORT: u16 = 0x610;
+pub const PAGE_SIZE: usize = 4096;
+/// The most bytes that one message carries.
+pub const MAX_CHUNK: usize = PAGE_SIZE - 32;
+
+pub const AGENT_PATH: &str = "/.vmm-passthrough/init";
+pub const JOB_PATH: &str = "/.vmm-passthrough/job";
+
+/// What the agent is to do.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    /// These three are `OsString`s because serde takes only UTF-8 in a path.
+    pub program: OsString,
+    pub folder: OsString,
+    pub copy_out: Vec<OsString>,
+    /// With the program's name first.
+    pub args: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    /// Files in `/proc/sys`, and what to write to them, in order.
+    pub settings: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// Something at or below one of the paths to copy out.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Item {
+    /// Which of [`Job::copy_out`].
+    pub root: usize,
+    pub relative: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request<'a> {
+    /// The program runs.
+    Started,
+    /// It does not, or the agent cannot go on.
+    Failed(&'a str),
+    Output(Stream, &'a [u8]),
+    Poll {
+        wants_input: bool,
+    },
+    Folder(Item),
+    /// A file begins, with these permissions.
+    File(Item, u32),
+    FileData(&'a [u8]),
+    FileEnd,
+    /// Something could not be copied out, and why.
+    NotCopied(&'a str),
+    /// The last request, with the program's status.
+    Finished(u8),
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// Nobody reads that output any more.
+    Closed,
+    Input(Vec<u8>),
+    EndOfInput,
+    Interrupt,
+}

@@ -1,0 +1,93 @@
+//! The guest's console: a serial port with a backlog of input and a memory of its output.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use kvm_ioctls::VmFd;
+
+use super::uart::{Device, Uart};
+use crate::ending::Finish;
+use crate::error::{Context, Remedy, Result};
+use crate::lock;
+use crate::sink::Sink;
+
+/// Enough to still hold a panic's first line after its backtrace.
+const REMEMBERED_OUTPUT: usize = 16 * 1024;
+const MAX_BACKLOG: usize = 64 * 1024;
+
+struct Port {
+    /// It prints into a buffer, so that this lock is never held while the host's reader stalls.
+    uart: Device<Vec<u8>>,
+    backlog: VecDeque<u8>,
+    recent_output: VecDeque<u8>,
+}
+
+pub struct Console {
+    port: Mutex<Port>,
+    output: Option<Mutex<Sink>>,
+    finish: Arc<Finish>,
+}
+
+impl Console {
+    pub fn new(vm: &VmFd, output: Option<Sink>, finish: &Arc<Finish>) -> Result<Self> {
+        let uart = Uart::CONSOLE.attach(vm, Vec::new())?;
+        let port = Port { uart, backlog: VecDeque::new(), recent_output: VecDeque::new() };
+        Ok(Self { port: port.into(), output: output.map(Mutex::new), finish: finish.clone() })
+    }
+
+    pub fn read(&self, register: u8) -> u8 {
+        let mut port = lock(&self.port);
+        let value = port.uart.read(register);
+        self.refill(&mut port);
+        value
+    }
+
+    pub fn write(&self, register: u8, value: u8) -> Result<()> {
+        let mut port = lock(&self.port);
+        // It fails only on what a guest does to itself, such as overrunning the loopback.
+        let _ = port.uart.write(register, value);
+        self.refill(&mut port);
+        let Some(byte) = port.uart.writer_mut().pop() else { return Ok(()) };
+        if port.recent_output.len() == REMEMBERED_OUTPUT {
+            port.recent_output.pop_front();
+        }
+        port.recent_output.push_back(byte);
+        drop(port);
+
+        let sent = self.output.as_ref().map_or(Ok(()), |output| lock(output).send(&[byte]));
+        sent.cannot("write the guest's console").or_try("make room for it, or --serial null")
+    }
+
+    /// How much more input the backlog takes.
+    pub fn room(&self) -> usize {
+        MAX_BACKLOG - lock(&self.port).backlog.len()
+    }
+
+    /// Queues input, as far as there is [room](Self::room).
+    pub fn type_in(&self, bytes: &[u8]) {
+        let mut port = lock(&self.port);
+        let room = MAX_BACKLOG - port.backlog.len();
+        port.backlog.extend(bytes.iter().take(room));
+        self.refill(&mut port);
+    }
+
+    pub fn recent_output(&self) -> String {
+        String::from_utf8_lossy(lock(&self.port).recent_output.make_contiguous()).into_owned()
+    }
+
+    /// Moves input into the FIFO, but only while the guest raises RTS: a driver empties the FIFO as
+    /// it probes and opens the port, and would throw away what was typed or piped in during boot.
+    fn refill(&self, port: &mut Port) {
+        const MODEM_CONTROL: u8 = 4;
+        const REQUEST_TO_SEND: u8 = 1 << 1;
+        if port.backlog.is_empty() || port.uart.read(MODEM_CONTROL) & REQUEST_TO_SEND == 0 {
+            return;
+        }
+        let was_full = port.backlog.len() == MAX_BACKLOG;
+        let taken = port.uart.enqueue_raw_bytes(port.backlog.as_slices().0).unwrap_or(0);
+        port.backlog.drain(..taken);
+        if was_full && taken > 0 {
+            self.finish.wake_supervisor();
+        }
+    }
+}

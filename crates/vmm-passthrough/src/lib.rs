@@ -1,0 +1,45 @@
+//! A microVM monitor that can hand the real performance counters to its guest.
+//!
+//! ```no_run
+//! use vmm_passthrough::{Command, Config};
+//! use vpmu_core::Request;
+//!
+//! // First, because a guest that runs a command boots this very program as its init.
+//! vmm_passthrough::serve_as_guest_init();
+//!
+//! let mut config = Config::default();
+//! config.pmu = Request::Passthrough;
+//! config.command = Some(Command::new("perf", ["stat", "perf", "--version"]));
+//! let ending = vmm_passthrough::run(&config, |notice| eprintln!("{notice}"))?;
+//! println!("{ending:?}");
+//! # Ok::<(), vmm_passthrough::Error>(())
+//! ```
+//!
+//! To add passthrough to another VMM, use [`vpmu_core`] alone.
+
+mod boot;
+mod command;
+mod config;
+mod cpuid;
+mod devices;
+mod doctor;
+mod ending;
+mod error;
+mod launch;
+mod sink;
+mod supervisor;
+mod terminal;
+mod vcpu;
+mod vm;
+
+pub use command::serve_as_guest_init;
+pub use config::{Command, Config, Serial};
+pub use doctor::Diagnosis;
+pub use ending::Ending;
+pub use error::Error;
+pub use launch::run;
+
+/// A thread that panics ends the VM, and the others must still be able to wind down.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,108 @@
+//! The KVM side of a VM: its memory, its interrupt controllers and its vCPUs.
+
+use std::io::ErrorKind;
+
+use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_userspace_memory_region};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vpmu_core::{Plan, VmPmu};
+use x86::msr::{IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE};
+
+use crate::boot::layout;
+use crate::cpuid::{self, Place};
+use crate::error::{Context, Remedy, Result};
+
+pub fn open_kvm() -> Result<Kvm> {
+    let opened = Kvm::new().map_err(std::io::Error::from);
+    let remedy = match opened.as_ref().map_err(std::io::Error::kind) {
+        Err(ErrorKind::PermissionDenied) => "sudo usermod -aG kvm $USER, and log in again",
+        _ => {
+            "sudo modprobe kvm_intel (or kvm_amd), with virtualization on in the firmware; in a container, pass the device in"
+        }
+    };
+    opened.cannot("open /dev/kvm").or_try(remedy)
+}
+
+pub struct Vm {
+    pub pmu: VmPmu,
+    pub fd: VmFd,
+    /// Last, so that it is unmapped after KVM has let go of it.
+    pub memory: GuestMemoryMmap,
+}
+
+impl Vm {
+    pub fn new(kvm: &Kvm, plan: &Plan, memory_size: u64) -> Result<Self> {
+        let fd = kvm
+            .create_vm()
+            .cannot("create a VM")
+            .or_try("stop any other hypervisor, and see dmesg")?;
+        fd.set_tss_address(layout::KVM_TSS).cannot("place KVM's TSS")?;
+        // Before the irqchip, after which each change of memory waits for a grace period.
+        let memory = map_memory(&fd, memory_size).or_try("a smaller --memory size=")?;
+        fd.create_irq_chip().cannot("create the interrupt controllers")?;
+        Ok(Self { pmu: plan.enable(&fd)?, fd, memory })
+    }
+
+    pub fn create_vcpus(&mut self, kvm: &Kvm, cpus: u32) -> Result<Vec<VcpuFd>> {
+        let supported =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
+        let create = |index: u32| {
+            let vcpu = self
+                .fd
+                .create_vcpu(index.into())
+                .cannot(format_args!("create vCPU {index}"))
+                .or_try("fewer --cpus, or a higher `ulimit -n`")?;
+            let leaves = cpuid::for_vcpu(&supported, Place { index, cpus }, &self.pmu)
+                .cannot("build the guest's CPUID")?;
+            vcpu.set_cpuid2(&leaves).cannot("set the guest's CPUID")?;
+            set_firmware_msrs(&vcpu).cannot("set the guest's MSRs")?;
+            self.pmu.add_vcpu(&vcpu)?;
+            Ok(vcpu)
+        };
+        (0..cpus).map(create).collect()
+    }
+}
+
+fn map_memory(vm: &VmFd, size: u64) -> Result<GuestMemoryMmap> {
+    let length = |len: u64| usize::try_from(len).expect("the host is 64-bit");
+    let ranges: Vec<_> =
+        layout::ram_ranges(size).into_iter().map(|(start, len)| (start, length(len))).collect();
+    let memory = GuestMemoryMmap::from_ranges(&ranges).cannot("allocate the guest's memory")?;
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let slot = kvm_userspace_memory_region {
+            slot,
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr().expose_provenance() as u64,
+            flags: 0,
+        };
+        // SAFETY: the region is a mapping of that length which overlaps no other, and `Vm` keeps it
+        // while any vCPU can run. The advice changes no contents, and is only a wish.
+        unsafe {
+            libc::madvise(region.as_ptr().cast(), length(region.len()), libc::MADV_HUGEPAGE);
+            vm.set_user_memory_region(slot).cannot("give the guest its memory")?;
+        }
+    }
+    Ok(memory)
+}
+
+/// What a BIOS would have turned on: fast string instructions, and write-back caching.
+fn set_firmware_msrs(vcpu: &VcpuFd) -> std::result::Result<(), kvm_ioctls::Error> {
+    const FAST_STRINGS: u64 = 1 << 0;
+    const MTRRS_ENABLED_AS_WRITE_BACK: u64 = 1 << 11 | 6;
+
+    let entries = [IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]
+        .map(|index| kvm_msr_entry { index, ..Default::default() });
+    let mut msrs = Msrs::from_entries(&entries).expect("two entries fit");
+    vcpu.get_msrs(&mut msrs)?;
+    for (entry, bits) in
+        msrs.as_mut_slice().iter_mut().zip([FAST_STRINGS, MTRRS_ENABLED_AS_WRITE_BACK])
+    {
+        entry.data |= bits;
+    }
+    if vcpu.set_msrs(&msrs)? == entries.len() {
+        Ok(())
+    } else {
+        Err(kvm_ioctls::Error::new(libc::EINVAL))
+    }
+}

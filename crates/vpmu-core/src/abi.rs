@@ -1,0 +1,226 @@
+//! The shim's ABI, as `kernel-shim/uapi/kvm_vpmu.h` defines it, and the KVM calls around it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, KVMIO, kvm_enable_cap};
+use libc::{c_int, c_ulong};
+use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
+
+use crate::{Mode, Refusal};
+
+mod numbers {
+    use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
+
+    use super::{KVMIO, kvm_enable_cap};
+
+    ioctl_io_nr!(KVM_CHECK_EXTENSION, KVMIO, 0x03);
+    ioctl_iow_nr!(KVM_ENABLE_CAP, KVMIO, 0xa3, kvm_enable_cap);
+    ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
+    ioctl_io_nr!(KVM_VPMU_QUERY, KVMIO, 0xf8);
+    ioctl_io_nr!(KVM_VPMU_GET_STATS_FD, KVMIO, 0xf9);
+}
+
+macro_rules! header_constants {
+    ($($name:ident = $value:literal;)*) => {
+        $(pub const $name: u32 = $value;)*
+        #[cfg(test)]
+        const HEADER_CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $value)),*];
+    };
+}
+
+header_constants! {
+    KVM_CAP_VPMU = 0x5650_4d55;
+    KVM_VPMU_MODE_DEFERRED = 2;
+    KVM_VPMU_MODE_DIRECT = 3;
+    KVM_VPMU_NR_MODES = 8;
+    KVM_VPMU_ACCEPTED = 0;
+    KVM_VPMU_REFUSED_NO_PMU = 2;
+    KVM_VPMU_REFUSED_HYBRID = 3;
+    KVM_VPMU_REFUSED_VERSION = 4;
+    KVM_VPMU_REFUSED_NO_FULL_WIDTH = 5;
+    KVM_VPMU_REFUSED_VMX_SETUP = 6;
+    KVM_VPMU_REFUSED_FRED = 7;
+    KVM_VPMU_REFUSED_NOT_PERMITTED = 8;
+    KVM_VPMU_REFUSED_PMU_BUSY = 9;
+    KVM_VPMU_REFUSED_NO_IRQCHIP = 10;
+    KVM_VPMU_REFUSED_TOO_LATE = 11;
+    KVM_VPMU_OWNER_HOST = 1;
+    KVM_VPMU_OWNER_GUESTS = 2;
+    KVM_VPMU_SWITCH_ON_PUT = 0;
+    KVM_VPMU_PMI_TRAPPED = 0;
+    KVM_VPMU_PMI_DIRECT = 1;
+    KVM_VPMU_SCOPE_GUEST = 0;
+}
+
+/// `struct kvm_vpmu_info`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Info {
+    size: u32,
+    pub owner: u32,
+    pub nr_vms: u32,
+    perfmon_version: u32,
+    nr_gp_counters: u32,
+    nr_fixed_counters: u32,
+    pub refusals: [u32; KVM_VPMU_NR_MODES as usize],
+}
+
+/// `struct kvm_vpmu_policy`.
+#[repr(C)]
+struct Policy {
+    size: u32,
+    refusal: u32,
+    switch_point: u32,
+    pmi_delivery: u32,
+    scope: u32,
+    flags: u32,
+}
+
+fn size_field<T>() -> u32 {
+    size_of::<T>().try_into().expect("the structs are a few words long")
+}
+
+fn checked(result: c_int) -> io::Result<c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// A passthrough mode's index in [`Info::refusals`].
+pub fn mode_index(mode: Mode) -> usize {
+    (if mode == Mode::Direct { KVM_VPMU_MODE_DIRECT } else { KVM_VPMU_MODE_DEFERRED }) as usize
+}
+
+pub fn decode_refusal(code: u32, perfmon_version: u8) -> Option<Refusal> {
+    Some(match code {
+        KVM_VPMU_ACCEPTED => return None,
+        KVM_VPMU_REFUSED_NO_PMU => Refusal::NoPmu,
+        KVM_VPMU_REFUSED_HYBRID => Refusal::HybridCpu,
+        KVM_VPMU_REFUSED_VERSION => Refusal::PerfmonVersion(perfmon_version),
+        KVM_VPMU_REFUSED_NO_FULL_WIDTH => Refusal::NoFullWidthWrites,
+        KVM_VPMU_REFUSED_VMX_SETUP => Refusal::VmxSetup,
+        KVM_VPMU_REFUSED_FRED => Refusal::Fred,
+        KVM_VPMU_REFUSED_NOT_PERMITTED => Refusal::NotPermitted,
+        KVM_VPMU_REFUSED_PMU_BUSY => Refusal::HeldByHostPerf,
+        KVM_VPMU_REFUSED_NO_IRQCHIP => Refusal::NoIrqchip,
+        KVM_VPMU_REFUSED_TOO_LATE => Refusal::TooLate,
+        other => Refusal::Unknown(other),
+    })
+}
+
+/// Zero if KVM lacks the capability.
+pub fn check_extension(kvm: &impl AsRawFd, capability: u32) -> io::Result<u32> {
+    // SAFETY: the ioctl takes a number and touches none of our memory.
+    checked(unsafe { ioctl_with_val(kvm, numbers::KVM_CHECK_EXTENSION(), capability.into()) })
+        .map(c_int::cast_unsigned)
+}
+
+pub fn query(kvm: &impl AsRawFd) -> io::Result<Info> {
+    let mut info = Info { size: size_field::<Info>(), ..Info::default() };
+    // SAFETY: the shim writes at most `info.size` bytes, and any bytes make a valid `Info`.
+    checked(unsafe { ioctl_with_mut_ref(kvm, numbers::KVM_VPMU_QUERY(), &mut info) })?;
+    Ok(info)
+}
+
+/// Asks for a passthrough mode, and returns the shim's answer as a refusal code.
+pub fn enable(vm: &impl AsRawFd, mode: Mode) -> io::Result<u32> {
+    let mut policy = Policy {
+        size: size_field::<Policy>(),
+        refusal: KVM_VPMU_ACCEPTED,
+        switch_point: KVM_VPMU_SWITCH_ON_PUT,
+        pmi_delivery: if mode == Mode::Direct { KVM_VPMU_PMI_DIRECT } else { KVM_VPMU_PMI_TRAPPED },
+        scope: KVM_VPMU_SCOPE_GUEST,
+        flags: 0,
+    };
+    let address = (&raw mut policy).expose_provenance() as u64;
+    let request =
+        kvm_enable_cap { cap: KVM_CAP_VPMU, args: [address, 0, 0, 0], ..Default::default() };
+    // SAFETY: the shim reads `request` and `policy`, which outlive the call, and writes only
+    // `policy.refusal`.
+    match checked(unsafe { ioctl_with_ref(vm, numbers::KVM_ENABLE_CAP(), &request) }) {
+        Err(error) if policy.refusal == KVM_VPMU_ACCEPTED => Err(error),
+        _ => Ok(policy.refusal),
+    }
+}
+
+/// Tells KVM that the VM has no PMU, whatever its CPUID says.
+pub fn disable_pmu(vm: &impl AsRawFd) -> io::Result<()> {
+    let request = kvm_enable_cap {
+        cap: KVM_CAP_PMU_CAPABILITY,
+        args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+        ..Default::default()
+    };
+    // SAFETY: KVM only reads `request`, in which this capability has no addresses.
+    checked(unsafe { ioctl_with_ref(vm, numbers::KVM_ENABLE_CAP(), &request) }).map(drop)
+}
+
+pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {
+    open_stats_file(vcpu, numbers::KVM_GET_STATS_FD())
+}
+
+pub fn shim_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {
+    open_stats_file(vcpu, numbers::KVM_VPMU_GET_STATS_FD())
+}
+
+fn open_stats_file(vcpu: &impl AsRawFd, request: c_ulong) -> io::Result<File> {
+    // SAFETY: both requests take no argument, and return a new descriptor that nothing else owns.
+    unsafe { checked(ioctl(vcpu, request)).map(|descriptor| File::from_raw_fd(descriptor)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+    use std::mem::offset_of;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn constants_and_layouts_are_those_of_the_c_header() {
+        macro_rules! fields {
+            ($rust:ty, $c:literal, $($field:ident),*) => {
+                [(format!("sizeof(struct {})", $c), size_of::<$rust>() as u64),
+                 $((format!("__builtin_offsetof(struct {}, {})", $c, stringify!($field)), offset_of!($rust, $field) as u64)),*]
+            };
+        }
+        let mut claims: Vec<_> =
+            HEADER_CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect();
+        claims.push(("KVM_VPMU_QUERY".into(), numbers::KVM_VPMU_QUERY()));
+        claims.push(("KVM_VPMU_GET_STATS_FD".into(), numbers::KVM_VPMU_GET_STATS_FD()));
+        claims.extend(fields!(
+            Info,
+            "kvm_vpmu_info",
+            size,
+            owner,
+            nr_vms,
+            perfmon_version,
+            nr_gp_counters,
+            nr_fixed_counters,
+            refusals
+        ));
+        claims.extend(fields!(
+            Policy,
+            "kvm_vpmu_policy",
+            size,
+            refusal,
+            switch_point,
+            pmi_delivery,
+            scope,
+            flags
+        ));
+
+        let mut source = String::from("#include \"kvm_vpmu.h\"\n");
+        for (expression, value) in claims {
+            writeln!(source, "_Static_assert({expression} == {value}, \"{expression}\");").unwrap();
+        }
+        let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+        std::fs::write(&file, source).unwrap();
+        let header_folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernel-shim/uapi");
+        let compiler = Command::new("cc")
+            .args(["-fsyntax-only", "-I", header_folder])
+            .arg(file.path())
+            .output()
+            .unwrap();
+        assert!(compiler.status.success(), "{}", String::from_utf8_lossy(&compiler.stderr));
+    }
+}

@@ -1,0 +1,47 @@
+//! This crate's error.
+
+use std::io;
+
+use crate::{Mode, Refusal};
+
+/// Why a guest cannot have its PMU.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The host cannot or will not give the mode.
+    #[error("cannot {}: {refusal}", attempt(*mode))]
+    #[non_exhaustive]
+    Refused {
+        /// The mode that was refused.
+        mode: Mode,
+        /// Why.
+        refusal: Refusal,
+    },
+    /// A call into the kernel failed.
+    #[error("cannot {action}")]
+    #[non_exhaustive]
+    Kernel {
+        /// What was being done.
+        action: &'static str,
+        /// What the kernel said.
+        source: io::Error,
+    },
+}
+
+fn attempt(mode: Mode) -> &'static str {
+    if mode.is_passthrough() { "pass the PMU through" } else { "emulate a PMU" }
+}
+
+impl Error {
+    pub(crate) fn during(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Kernel { action, source }
+    }
+
+    /// What to do about it, if anything is known to help.
+    pub fn remedy(&self) -> Option<String> {
+        match self {
+            Self::Refused { mode, refusal } => Some(refusal.remedy(*mode)),
+            Self::Kernel { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What the host has, found out once and then held as plain data.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+
+use kvm_bindings::KVM_CAP_PMU_CAPABILITY;
+use serde::Serialize;
+use x86::cpuid::{CpuId, cpuid};
+
+use crate::{Error, abi};
+
+/// Who made the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Vendor {
+    /// Intel.
+    Intel,
+    /// AMD.
+    Amd,
+    /// Anyone else.
+    Other,
+}
+
+/// The CPU, as CPUID describes it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Cpu {
+    /// Who made it.
+    pub vendor: Vendor,
+    /// Its brand string.
+    pub model: String,
+    /// Whether it has cores of two kinds.
+    pub hybrid: bool,
+    /// Its version of Intel's architectural performance monitoring, or 0.
+    pub perfmon_version: u8,
+    /// Its general-purpose counters under that architecture.
+    pub general_counters: u8,
+    /// Its fixed-function counters.
+    pub fixed_counters: u8,
+}
+
+impl Cpu {
+    /// Describes the CPU that this runs on.
+    pub fn probe() -> Self {
+        const HYBRID: u32 = 1 << 15;
+        let cpuid = CpuId::new();
+        let vendor = match cpuid.get_vendor_info().as_ref().map(|vendor| vendor.as_str()) {
+            Some("GenuineIntel") => Vendor::Intel,
+            Some("AuthenticAMD") => Vendor::Amd,
+            _ => Vendor::Other,
+        };
+        let perfmon = cpuid.get_performance_monitoring_info().filter(|_| vendor == Vendor::Intel);
+        Self {
+            vendor,
+            model: cpuid
+                .get_processor_brand_string()
+                .map(|brand| brand.as_str().trim().to_owned())
+                .unwrap_or_default(),
+            hybrid: cpuid.get_extended_feature_info().is_some() && cpuid!(7, 0).edx & HYBRID != 0,
+            perfmon_version: perfmon.as_ref().map_or(0, |perfmon| perfmon.version_id()),
+            general_counters: perfmon.as_ref().map_or(0, |perfmon| perfmon.number_of_counters()),
+            fixed_counters: perfmon.as_ref().map_or(0, |perfmon| perfmon.fixed_function_counters()),
+        }
+    }
+}
+
+/// Who has the PMU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Owner {
+    /// Nobody.
+    Nobody,
+    /// The host's NMI watchdog, and perhaps other perf events.
+    NmiWatchdog,
+    /// Perf events on the host, which include those of VMs with an emulated PMU.
+    HostPerf,
+    /// VMs with passthrough.
+    Guests,
+    /// Only the shim could tell.
+    Unknown,
+}
+
+/// The shim in the host's KVM.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Shim {
+    /// The version of its ABI.
+    pub abi_version: u32,
+    /// How many VMs have passthrough.
+    pub vms: u32,
+    #[serde(skip)]
+    pub(crate) refusals: [u32; abi::KVM_VPMU_NR_MODES as usize],
+}
+
+/// All that bears on which modes a host can give.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HostPmu {
+    /// The CPU.
+    pub cpu: Cpu,
+    /// Whether KVM can give guests a PMU at all.
+    pub kvm_has_pmu: bool,
+    /// The shim, if KVM has it.
+    pub shim: Option<Shim>,
+    /// Who had the PMU at the time of the probe.
+    pub owner: Owner,
+}
+
+impl HostPmu {
+    /// Examines the host. `kvm` is an open `/dev/kvm`.
+    pub fn probe(kvm: &impl AsRawFd) -> Result<Self, Error> {
+        let extension = |capability| {
+            abi::check_extension(kvm, capability)
+                .map_err(Error::during("ask KVM for its capabilities"))
+        };
+        let abi_version = extension(abi::KVM_CAP_VPMU)?;
+        let info = (abi_version != 0)
+            .then(|| abi::query(kvm))
+            .transpose()
+            .map_err(Error::during("query the shim"))?;
+
+        let watchdog = fs::read_to_string("/proc/sys/kernel/nmi_watchdog")
+            .is_ok_and(|setting| setting.trim() == "1");
+        let owner = match info.map(|info| info.owner) {
+            Some(abi::KVM_VPMU_OWNER_GUESTS) => Owner::Guests,
+            Some(abi::KVM_VPMU_OWNER_HOST) | None if watchdog => Owner::NmiWatchdog,
+            Some(abi::KVM_VPMU_OWNER_HOST) => Owner::HostPerf,
+            Some(_) => Owner::Nobody,
+            None => Owner::Unknown,
+        };
+        Ok(Self {
+            cpu: Cpu::probe(),
+            kvm_has_pmu: extension(KVM_CAP_PMU_CAPABILITY)? != 0,
+            shim: info.map(|info| Shim { abi_version, vms: info.nr_vms, refusals: info.refusals }),
+            owner,
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! The ways in which a guest can have a PMU.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// How a guest gets its PMU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    /// It has none.
+    Off,
+    /// Stock KVM traps every access and counts through host perf.
+    Emulated,
+    /// It has the real counters, and each PMI is trapped and injected.
+    Deferred,
+    /// It has the real counters, and PMIs go straight into it.
+    Direct,
+}
+
+impl Mode {
+    /// Every mode, from the slowest to the fastest.
+    pub const ALL: &'static [Self] = &[Self::Off, Self::Emulated, Self::Deferred, Self::Direct];
+
+    /// The name by which users know the mode.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Emulated => "emulated",
+            Self::Deferred => "deferred",
+            Self::Direct => "direct",
+        }
+    }
+
+    /// Whether the guest has the real counters, which takes the shim.
+    pub fn is_passthrough(self) -> bool {
+        !matches!(self, Self::Off | Self::Emulated)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// What a user asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Request {
+    /// This mode or an error.
+    Exactly(Mode),
+    /// Direct, or deferred where the host allows no more. Never emulation.
+    Passthrough,
+    /// The best that the host has, even if that is no PMU.
+    Auto,
+}
+
+/// A word that names no mode.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0:?} is not a PMU mode: use off, emulated, deferred, direct or auto")]
+pub struct UnknownMode(String);
+
+impl FromStr for Request {
+    type Err = UnknownMode;
+
+    /// Parses a mode's name, or `auto`.
+    fn from_str(name: &str) -> Result<Self, UnknownMode> {
+        match Mode::ALL.iter().find(|mode| mode.name() == name) {
+            Some(&mode) => Ok(Self::Exactly(mode)),
+            None if name == "auto" => Ok(Self::Auto),
+            None => Err(UnknownMode(name.to_owned())),
+        }
+    }
+}

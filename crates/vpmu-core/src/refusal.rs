@@ -1,0 +1,79 @@
+//! Why a mode is not to be had, and what to do about it.
+
+use crate::Mode;
+
+/// Why a host cannot give a mode. It displays as the cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The CPU is AMD's, or another vendor's.
+    #[error("it needs an Intel CPU, and this is not one")]
+    NotIntel,
+    /// The CPU has cores of two kinds.
+    #[error("this is a hybrid CPU, whose cores have different PMUs")]
+    HybridCpu,
+    /// The CPU has no PMU, or KVM was told not to use it.
+    #[error("KVM has no PMU to give on this host")]
+    NoPmu,
+    /// The version of architectural performance monitoring is not 4 or 5.
+    #[error("it needs perfmon v4 or v5 (Skylake to Emerald Rapids), and this CPU has v{0}")]
+    PerfmonVersion(u8),
+    /// Counters cannot be restored.
+    #[error("this CPU cannot write its counters at full width")]
+    NoFullWidthWrites,
+    /// KVM was built without the shim.
+    #[error("this host's KVM does not have the shim")]
+    NoShim,
+    /// VMX lacks a control, or KVM is set up in a way that rules passthrough out.
+    #[error(
+        "KVM runs without virtual NMIs, MSR bitmaps or GLOBAL_CTRL loading, or with guest PT or enlightened VMCS"
+    )]
+    VmxSetup,
+    /// The host delivers events through FRED.
+    #[error("direct delivery does not work on a host that uses FRED")]
+    Fred,
+    /// The mode is above the administrator's limit.
+    #[error("the administrator's limit, kvm_intel.vpmu_max_mode, does not permit this mode")]
+    NotPermitted,
+    /// The hard-lockup detector has a perf event.
+    #[error("the host's NMI watchdog holds a counter")]
+    HeldByWatchdog,
+    /// Some other perf event exists.
+    #[error("a perf event on the host holds the PMU")]
+    HeldByHostPerf,
+    /// Emulation counts through host perf, which passthrough shuts out.
+    #[error("VMs with passthrough hold the PMU")]
+    HeldByGuests,
+    /// The VM has no in-kernel local APIC yet.
+    #[error("the VM has no in-kernel irqchip")]
+    NoIrqchip,
+    /// The VM has a vCPU or a mode already.
+    #[error("the VM already has a vCPU or a PMU mode")]
+    TooLate,
+    /// The shim gave a reason that this crate does not know, or does not know the mode.
+    #[error("the shim and this program are of different versions (reason {0})")]
+    Unknown(u32),
+}
+
+impl Refusal {
+    /// The command or the step that gets `mode`, or the nearest thing to it.
+    pub fn remedy(self, mode: Mode) -> String {
+        match self {
+            Self::NotIntel | Self::PerfmonVersion(_) | Self::NoFullWidthWrites => {
+                "--pmu mode=auto, for the best that this host has".into()
+            }
+            Self::HybridCpu => "turn the efficient cores off in the firmware, or --pmu mode=off".into(),
+            Self::NoPmu => "load kvm with enable_pmu=1 on a host that has a PMU (Linux 5.18 or later), or --pmu mode=off".into(),
+            Self::NoShim => "install the shim as docs/shim.md describes, or --pmu mode=emulated".into(),
+            Self::VmxSetup => "load kvm_intel with vnmi=1 pt_mode=0 on bare metal, or --pmu mode=emulated".into(),
+            Self::Fred => "boot the host with fred=off, or --pmu mode=deferred".into(),
+            Self::NotPermitted => format!("echo {mode} > /sys/module/kvm_intel/parameters/vpmu_max_mode"),
+            Self::HeldByWatchdog => "sysctl kernel.nmi_watchdog=0, or --pmu mode=emulated".into(),
+            Self::HeldByHostPerf => "stop the program that `vmm-passthrough doctor` names, or --pmu mode=emulated".into(),
+            Self::HeldByGuests => "--pmu-passthrough, or stop those VMs".into(),
+            Self::NoIrqchip => "call KVM_CREATE_IRQCHIP before Plan::enable".into(),
+            Self::TooLate => "call Plan::enable once, before KVM_CREATE_VCPU".into(),
+            Self::Unknown(_) => "install the shim and this program from the same release".into(),
+        }
+    }
+}

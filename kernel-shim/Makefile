@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# Builds KVM's modules with the shim in them, outside the kernel's tree.
+#
+#   KSRC   the unpacked source of the target kernel; nothing in it is changed
+#   KDIR   that kernel's headers or build tree
+#   BUILD  where the work is done; the modules land in $(BUILD)/arch/x86/kvm
+
+KDIR	?= /lib/modules/$(shell uname -r)/build
+BUILD	?= $(CURDIR)/build
+
+PATCH	:= patches/kvm-hooks.patch
+KVM	:= $(abspath $(BUILD))/arch/x86/kvm
+SOURCES	:= $(wildcard src/*.[ch] src/vmx/*.[ch])
+UAPI	:= uapi/kvm_vpmu.h
+OBJECTS	:= $(patsubst src/%.c,%.o,$(filter %.c,$(SOURCES)))
+KBUILD	 = $(MAKE) -C $(KDIR) M=$(KVM)
+
+.PHONY: modules lint stage clean
+
+modules: stage
+	+$(KBUILD) modules
+
+# Copies only what differs, so that Kbuild recompiles only that.
+stage:
+	@test -f "$(KSRC)/virt/kvm/kvm_main.c" || \
+		{ echo "error: set KSRC to the unpacked source of the target kernel" >&2; exit 1; }
+	@set -e; mkdir -p $(BUILD); \
+	{ head -n 5 $(KSRC)/Makefile; cat $(PATCH); } > $(BUILD)/wanted; \
+	if ! cmp -s $(BUILD)/wanted $(BUILD)/staged; then \
+		rm -rf $(BUILD)/staged $(BUILD)/arch/x86/kvm $(BUILD)/virt/kvm; \
+		tar -C $(KSRC) -cf - arch/x86/kvm virt/kvm | tar -C $(BUILD) -xf -; \
+		patch -d $(BUILD) -p1 --batch --forward --fuzz=0 < $(PATCH) || \
+			{ echo "error: the shim does not fit this kernel; it needs Linux 6.12" >&2; exit 1; }; \
+		cp $(BUILD)/wanted $(BUILD)/staged; \
+	fi; \
+	for file in $(SOURCES) $(UAPI); do \
+		cmp -s $$file $(KVM)/$${file#*/} || cp $$file $(KVM)/$${file#*/}; \
+	done
+
+# Only findings in the shim's own files count: the kernel's headers are not ours to fix.
+lint: modules
+	cd $(KVM) && rm -f $(OBJECTS)
+	+$(KBUILD) W=1 KCFLAGS=-Werror C=1 $(OBJECTS) > $(BUILD)/lint.log 2>&1 || { cat $(BUILD)/lint.log; exit 1; }
+	test "$$(grep -c '^  CHECK .*vpmu' $(BUILD)/lint.log)" = $(words $(OBJECTS))
+	! grep -E 'vpmu[a-z_]*\.[ch]:[0-9]+.*(warning|error)' $(BUILD)/lint.log
+	$(KSRC)/scripts/checkpatch.pl --no-tree --strict --terse --show-types \
+		--ignore MACRO_ARG_REUSE,MACRO_ARG_PRECEDENCE,COMPLEX_MACRO --file $(SOURCES) $(UAPI)
+
+clean:
+	rm -rf $(BUILD)/arch $(BUILD)/virt $(BUILD)/wanted $(BUILD)/staged $(BUILD)/lint.log

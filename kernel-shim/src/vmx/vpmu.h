@@ -1,0 +1,119 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * PMU passthrough: the guest programs the real counters, and may take their
+ * interrupts without a VM exit.
+ *
+ * struct kvm_pmu stays the home of the guest's registers.  While the guest has
+ * a counter enabled they are loaded into the hardware at VM entry, and stay
+ * there across exits until the vCPU is put.  The hardware then holds the truth
+ * for the counters and GLOBAL_STATUS; the selectors, which trap, and
+ * GLOBAL_CTRL, which every exit stores, are current in struct kvm_pmu.
+ */
+#ifndef __KVM_X86_VMX_VPMU_H
+#define __KVM_X86_VMX_VPMU_H
+
+#include <linux/irq_work.h>
+#include <linux/kvm_host.h>
+
+#include <asm/vmx.h>
+
+#include "../vpmu_hooks.h"
+#include "vpmu_rules.h"
+
+/* Perfmon v4's, which the kernel's headers lack. */
+#define VPMU_MSR_GLOBAL_STATUS_SET	0x391
+
+#define VPMU_NR_EXIT_REASONS		96
+
+struct vpmu_stats {
+	u64 exit_reasons[VPMU_NR_EXIT_REASONS];
+	u64 vetoes[VPMU_NR_VETOES];
+	u64 pmis_direct;
+	u64 pmis_trapped;
+	u64 pmis_reinjected;
+	u64 pmis_emulated;
+	u64 loads;
+	u64 saves;
+	u64 nmi_replays;
+};
+
+struct vpmu_vcpu {
+	/* The VM-exit MSR-store list, whose one entry is GLOBAL_CTRL. */
+	struct vmx_msr_entry exit_store;
+	/* What the VMCS will load into GLOBAL_CTRL. */
+	u64 entry_global_ctrl;
+
+	u8 mode;
+	/* The guest's registers are in this CPU's PMU. */
+	bool loaded;
+	/* The VMCS lets the guest at them.  It follows @loaded at each entry. */
+	bool exposed;
+	/* The VMCS lets NMIs into the guest. */
+	bool direct;
+	/* A PMI has masked LVTPC, and the guest has not written it since. */
+	bool pmi_in_service;
+	bool lint1_unmasked;
+
+	/* What the hardware gets: the guest's values, masked and filtered. */
+	u64 selectors[KVM_MAX_NR_INTEL_GP_COUNTERS];
+	u64 fixed_ctrl;
+
+	/* Sets of counters, laid out as in GLOBAL_CTRL. */
+	unsigned long enabled;
+	unsigned long interrupting;
+	unsigned long on_instructions;
+	unsigned long on_branches;
+
+	struct irq_work kick;
+	struct vpmu_stats stats;
+};
+
+/* The PMU as it is, before KVM cuts it down to what it can emulate. */
+struct vpmu_hardware {
+	u32 version;
+	u32 nr_gp;
+	u32 nr_fixed;
+	bool full_width;
+	bool metrics;
+};
+
+extern struct vpmu_hardware vpmu_hardware;
+
+/* vpmu_abi.c: what user space may ask for, and who owns the PMU */
+void vpmu_init(bool virtual_nmis);
+void vpmu_exit(void);
+void vpmu_vm_destroy(struct kvm *kvm);
+void vpmu_vcpu_create(struct kvm_vcpu *vcpu);
+void vpmu_vcpu_free(struct kvm_vcpu *vcpu);
+bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu);
+
+/* vpmu_switch.c: moving the guest's registers in and out of the hardware */
+bool vpmu_is_passthrough_msr(u32 msr);
+void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu);
+void vpmu_before_entry(struct kvm_vcpu *vcpu);
+void vpmu_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_put(struct kvm_vcpu *vcpu);
+
+/* vpmu_emulate.c: the accesses that still trap */
+void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr);
+bool vpmu_reprogram(struct kvm_vcpu *vcpu);
+bool vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel);
+fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu);
+
+/* vpmu_nmi.c: LVTPC, and who gets each NMI */
+int vpmu_nmi_start(void);
+void vpmu_nmi_stop(void);
+void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu);
+void vpmu_nmi_load(struct kvm_vcpu *vcpu);
+void vpmu_nmi_put(struct kvm_vcpu *vcpu);
+void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu);
+void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_lvtpc_written(struct kvm_vcpu *vcpu);
+void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu);
+
+/* vpmu_stats.c */
+int vpmu_get_stats_fd(struct kvm_vcpu *vcpu);
+
+#define to_vpmu(vcpu) (&to_vmx(vcpu)->vpmu)
+
+#endif /* __KVM_X86_VMX_VPMU_H */

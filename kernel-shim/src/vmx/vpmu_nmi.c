@@ -1,0 +1,378 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * PMU passthrough: LVTPC, and who gets each NMI.
+ *
+ * While a guest's PMU is loaded the hardware's LVTPC is in NMI mode, and the
+ * guest controls only its mask.  The local APIC sets that mask when it delivers
+ * a PMI, so each arming yields at most one.  It reaches the guest by one of
+ * three routes: directly, if NMI exiting is off; by an NMI exit; or, if it skids
+ * past an exit, through the host's NMI handlers.
+ *
+ * The decisions are tables in vpmu_rules.h.  This file gathers facts and acts.
+ */
+#include <linux/delay.h>
+#include <linux/hrtimer.h>
+#include <linux/moduleparam.h>
+
+#include <asm/apic.h>
+#include <asm/nmi.h>
+#include <asm/sync_core.h>
+
+#include "x86.h"
+#include "lapic.h"
+#include "smm.h"
+#include "vmx.h"
+
+#define NMI_CONTROLS		(PIN_BASED_NMI_EXITING | PIN_BASED_VIRTUAL_NMIS)
+#define NMI_HANDLER_NAME	"kvm-vpmu"
+
+/* Far longer than an NMI takes to arrive, and short enough to spin for. */
+#define MAX_SKID_US		20
+#define MAX_SELF_NMI_US		1000
+
+#define MIN_REPLAY_MS		1U
+#define MAX_REPLAY_MS		100U
+
+static bool __read_mostly ignore_lint1;
+module_param_named(vpmu_ignore_lint1, ignore_lint1, bool, 0644);
+MODULE_PARM_DESC(vpmu_ignore_lint1, "Deliver PMIs directly even where LINT1's NMIs may be lost");
+
+static unsigned int __read_mostly replay_ms = 10;
+module_param_named(vpmu_replay_ms, replay_ms, uint, 0644);
+MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
+
+struct nmi_state {
+	/* The vCPU that LVTPC is unmasked for, until its PMI is accounted for. */
+	struct kvm_vcpu *armed;
+	u32 host_lvtpc;
+
+	struct hrtimer replay_timer;
+	bool replay_due;
+	bool replay_sent;
+};
+
+static DEFINE_PER_CPU(struct nmi_state, nmi_state);
+
+/* The static calls behind apic_read() and apic_write() are not exported. */
+static bool lvt_masked(u32 reg)
+{
+	return apic->read(reg) & APIC_LVT_MASKED;
+}
+
+static void set_lvtpc_mask(bool masked)
+{
+	apic->write(APIC_LVTPC, APIC_DM_NMI | (masked ? APIC_LVT_MASKED : 0));
+}
+
+static void kick_vcpu(struct irq_work *work)
+{
+	kvm_vcpu_kick(&container_of(work, struct vcpu_vmx, vpmu.kick)->vcpu);
+}
+
+static void forward_pmi(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	this_cpu_write(nmi_state.armed, NULL);
+	WRITE_ONCE(vpmu->pmi_in_service, true);
+	kvm_make_request(KVM_REQ_PMI, vcpu);
+
+	if (kvm_handling_nmi_from_guest(vcpu)) {
+		vpmu->stats.pmis_trapped++;
+		return;
+	}
+
+	/*
+	 * The vCPU may be past its last look at requests, on its way into the
+	 * guest or to sleep.  The irq_work's self-IPI undoes the one, and its
+	 * callback the other.
+	 */
+	vpmu->stats.pmis_reinjected++;
+	irq_work_queue(&vpmu->kick);
+}
+
+static int vpmu_handle_nmi(unsigned int type, struct pt_regs *regs)
+{
+	struct kvm_vcpu *vcpu = this_cpu_read(nmi_state.armed);
+	u32 facts = 0;
+	u8 route;
+
+	if (vcpu)
+		facts |= VPMU_NMI_GUEST_ARMED_LVTPC;
+	if (lvt_masked(APIC_LVTPC))
+		facts |= VPMU_NMI_LVTPC_MASKED;
+	if (this_cpu_xchg(nmi_state.replay_sent, false))
+		facts |= VPMU_NMI_REPLAY_SENT;
+
+	route = vpmu_nmi_routes[facts];
+	if (route & VPMU_ROUTE_INJECT_PMI)
+		forward_pmi(vcpu);
+	return route & VPMU_ROUTE_CLAIM ? NMI_HANDLED : NMI_DONE;
+}
+
+/*
+ * Accounts for a PMI that went straight into the guest.  NMIs are not blocked
+ * here, so if one has masked LVTPC and the handler has not seen it, the guest
+ * has.
+ */
+static void notice_direct_pmi(void)
+{
+	struct kvm_vcpu *vcpu;
+
+	if (!this_cpu_read(nmi_state.armed) || !lvt_masked(APIC_LVTPC))
+		return;
+
+	vcpu = this_cpu_xchg(nmi_state.armed, NULL);
+	if (vcpu) {
+		to_vpmu(vcpu)->pmi_in_service = true;
+		to_vpmu(vcpu)->stats.pmis_direct++;
+	}
+}
+
+static void arm_lvtpc(struct kvm_vcpu *vcpu)
+{
+	/* Before the unmasking, or a PMI could come that nobody claims. */
+	this_cpu_write(nmi_state.armed, vcpu);
+	set_lvtpc_mask(false);
+
+	/* An NMI between the two passed for a PMI, and took the arming with it. */
+	if (unlikely(!this_cpu_read(nmi_state.armed)))
+		set_lvtpc_mask(true);
+}
+
+static void disarm_lvtpc(void)
+{
+	notice_direct_pmi();
+	if (!this_cpu_read(nmi_state.armed))
+		return;
+
+	/* The read lets a PMI that beat the mask arrive while it can be claimed. */
+	set_lvtpc_mask(true);
+	lvt_masked(APIC_LVTPC);
+	this_cpu_write(nmi_state.armed, NULL);
+}
+
+/*
+ * The guest's LVTPC does not show the mask of a direct PMI, so a write counts
+ * even if it changes nothing.  The next entry passes it on to the hardware.
+ */
+void vpmu_lvtpc_written(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (!vpmu->mode)
+		return;
+
+	guard(irqsave)();
+	if (vpmu->loaded)
+		notice_direct_pmi();
+	WRITE_ONCE(vpmu->pmi_in_service, false);
+}
+
+void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	lockdep_assert_irqs_disabled();
+
+	if (vpmu->loaded)
+		notice_direct_pmi();
+	if (vpmu->pmi_in_service)
+		return;
+
+	vpmu->stats.pmis_emulated++;
+	kvm_make_request(KVM_REQ_PMI, vcpu);
+}
+
+void vpmu_nmi_load(struct kvm_vcpu *vcpu)
+{
+	this_cpu_write(nmi_state.host_lvtpc, apic->read(APIC_LVTPC));
+	set_lvtpc_mask(true);
+	to_vpmu(vcpu)->lint1_unmasked = !lvt_masked(APIC_LVT1);
+}
+
+/*
+ * A counter that overflowed just before the exit may not have interrupted yet.
+ * Masking would drop that PMI, and handing LVTPC back would give it to the next
+ * owner, perhaps straight into another guest.  So wait for it.  If none comes,
+ * the overflow was an old one that the guest had not acknowledged.
+ */
+static void await_skidding_pmi(void)
+{
+	u64 status;
+	int waited;
+
+	notice_direct_pmi();
+	if (!this_cpu_read(nmi_state.armed))
+		return;
+
+	rdmsrl(MSR_CORE_PERF_GLOBAL_STATUS, status);
+	if (!status)
+		return;
+
+	for (waited = 0; waited < MAX_SKID_US && this_cpu_read(nmi_state.armed); waited++)
+		udelay(1);
+}
+
+void vpmu_nmi_put(struct kvm_vcpu *vcpu)
+{
+	await_skidding_pmi();
+	disarm_lvtpc();
+	apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));
+}
+
+/*
+ * With NMI exiting off, the guest gets the host's NMIs too, and need not tell.
+ * But the sender of an NMI leaves word of what it wants, in a mask or a status
+ * register, and every NMI_LOCAL handler checks for its own on every NMI.  So one
+ * more NMI, taken in the host, stands in for all that were swallowed.
+ */
+static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
+{
+	struct nmi_state *state = container_of(timer, struct nmi_state, replay_timer);
+	int waited;
+
+	WRITE_ONCE(state->replay_due, false);
+
+	/* Even a pinned timer moves when its CPU goes offline. */
+	if (state != this_cpu_ptr(&nmi_state))
+		return HRTIMER_NORESTART;
+
+	/* Or a PMI that the guest is still handling would be raised again. */
+	notice_direct_pmi();
+
+	WRITE_ONCE(state->replay_sent, true);
+	apic->send_IPI_mask(cpumask_of(smp_processor_id()), NMI_VECTOR);
+
+	/* It must arrive before the next entry, or the guest gets this one too. */
+	for (waited = 0; waited < MAX_SELF_NMI_US && READ_ONCE(state->replay_sent); waited++)
+		udelay(1);
+
+	return HRTIMER_NORESTART;
+}
+
+/* The timer's interrupt exits whatever the guest does, so the delay is a bound. */
+static void schedule_replay(struct vpmu_vcpu *vpmu)
+{
+	u32 delay_ms = clamp(READ_ONCE(replay_ms), MIN_REPLAY_MS, MAX_REPLAY_MS);
+
+	this_cpu_write(nmi_state.replay_due, true);
+	hrtimer_start(this_cpu_ptr(&nmi_state.replay_timer), ms_to_ktime(delay_ms),
+		      HRTIMER_MODE_REL_PINNED_HARD);
+	vpmu->stats.nmi_replays++;
+}
+
+static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	u32 facts = 0;
+	u8 veto;
+
+	/* GLOBAL_CTRL has no say, because the guest can change it without an exit. */
+	if (vpmu->interrupting && this_cpu_read(nmi_state.armed))
+		facts |= VPMU_ENTRY_PMI_ARMED;
+	if ((guest_lvtpc & APIC_MODE_MASK) == APIC_DM_NMI)
+		facts |= VPMU_ENTRY_LVTPC_IN_NMI_MODE;
+	if (vcpu->arch.nmi_pending || vcpu->arch.nmi_injected ||
+	    exec_controls_get(to_vmx(vcpu)) & CPU_BASED_NMI_WINDOW_EXITING)
+		facts |= VPMU_ENTRY_NMI_PENDING;
+	if (is_smm(vcpu))
+		facts |= VPMU_ENTRY_IN_SMM;
+	if (vpmu->lint1_unmasked)
+		facts |= VPMU_ENTRY_LINT1_UNMASKED;
+	if (READ_ONCE(ignore_lint1))
+		facts |= VPMU_ENTRY_LINT1_WAIVED;
+
+	veto = vpmu_entry_vetoes[facts];
+	if (veto == VPMU_GO_DIRECT)
+		return true;
+
+	vpmu->stats.vetoes[veto]++;
+	return false;
+}
+
+/*
+ * Following the guest's LVTPC here covers every way in which it can change:
+ * a write, an injected PMI, INIT, and the disabling of the APIC.
+ */
+static u32 mirror_lvtpc(struct kvm_vcpu *vcpu)
+{
+	u32 guest_lvtpc = kvm_lapic_get_reg(vcpu->arch.apic, APIC_LVTPC);
+	bool unmasked = !(guest_lvtpc & APIC_LVT_MASKED) &&
+			(vcpu->arch.apic_base & MSR_IA32_APICBASE_ENABLE);
+	/* Read first: an NMI clears it and sets @pmi_in_service, in one step. */
+	bool armed = this_cpu_read(nmi_state.armed);
+
+	if (armed && !unmasked)
+		disarm_lvtpc();
+	else if (!armed && unmasked && !READ_ONCE(to_vpmu(vcpu)->pmi_in_service))
+		arm_lvtpc(vcpu);
+
+	return guest_lvtpc;
+}
+
+void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
+{
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+	struct vpmu_vcpu *vpmu = &vmx->vpmu;
+	bool direct = false;
+
+	if (vpmu->loaded) {
+		u32 guest_lvtpc = mirror_lvtpc(vcpu);
+
+		direct = vpmu->mode == KVM_VPMU_MODE_DIRECT && may_go_direct(vcpu, guest_lvtpc);
+	}
+
+	if (direct) {
+		/* Every time: a change of APICv state puts KVM's controls back. */
+		pin_controls_clearbit(vmx, NMI_CONTROLS);
+		/* The guest can now come to block NMIs without KVM injecting one. */
+		vmx->loaded_vmcs->nmi_known_unmasked = false;
+		if (!this_cpu_read(nmi_state.replay_due))
+			schedule_replay(vpmu);
+	} else if (vpmu->direct) {
+		pin_controls_setbit(vmx, NMI_CONTROLS);
+	}
+	vpmu->direct = direct;
+}
+
+/*
+ * Without virtual NMIs, a guest in its NMI handler blocks real ones, and that
+ * outlives the exit.  The VMCS remembers it for the next entry.
+ */
+void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu)
+{
+	if (!to_vmx(vcpu)->fail &&
+	    vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI)
+		iret_to_self();
+}
+
+void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)
+{
+	to_vpmu(vcpu)->kick = IRQ_WORK_INIT_HARD(kick_vcpu);
+}
+
+int vpmu_nmi_start(void)
+{
+	int cpu;
+
+	for_each_possible_cpu(cpu) {
+		struct hrtimer *timer = per_cpu_ptr(&nmi_state.replay_timer, cpu);
+
+		hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
+		timer->function = replay_nmis;
+	}
+	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, 0, NMI_HANDLER_NAME);
+}
+
+void vpmu_nmi_stop(void)
+{
+	int cpu;
+
+	/* The last direct entry is owed its replay too, so let the timers run out. */
+	for_each_possible_cpu(cpu) {
+		while (hrtimer_active(per_cpu_ptr(&nmi_state.replay_timer, cpu)))
+			fsleep(USEC_PER_MSEC);
+	}
+	unregister_nmi_handler(NMI_LOCAL, NMI_HANDLER_NAME);
+}

@@ -1,0 +1,17 @@
+# Builds the scenarios' programs and kernels into $(OUT).
+
+WARNINGS := -Wall -Wextra -Werror
+KERNEL_FLAGS := -O1 -ffreestanding -nostdlib -static -fno-pie -no-pie -mgeneral-regs-only \
+	-mno-red-zone -fno-stack-protector -fcf-protection=none -fno-asynchronous-unwind-tables \
+	-Wl,-Ttext-segment=0x1000000,--build-id=none,-z,noexecstack
+
+all: $(addprefix $(OUT)/,$(notdir $(basename $(wildcard *.c *.sh kernels/*.c))))
+
+$(OUT)/%: %.c ../../benches/guests/workload.h
+	$(CC) -O1 -static $(WARNINGS) -I../../benches/guests $< -o $@
+
+$(OUT)/%: %.sh
+	install $< $@
+
+$(OUT)/%: kernels/%.c
+	$(CC) $(KERNEL_FLAGS) $(WARNINGS) $< -o $@

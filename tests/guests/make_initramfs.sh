@@ -1,0 +1,15 @@
+#!/bin/sh
+# Writes shell.cpio, an initramfs that gives a shell on the console.
+set -e
+root=$(mktemp -d)
+mkdir "$root/bin" "$root/proc"
+cp /bin/busybox "$root/bin"
+cat > "$root/init" <<'INIT'
+#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc
+PS1='guest> ' exec setsid cttyhack sh
+INIT
+chmod +x "$root/init"
+(cd "$root" && find . | cpio -o -H newc 2> /dev/null) > shell.cpio
+rm -r "$root"

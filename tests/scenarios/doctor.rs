@@ -1,0 +1,70 @@
+//! `vmm-passthrough doctor`, and who holds the PMU.
+
+use serde_json::{Value, json};
+
+use crate::harness::Host::{Amd, Intel, StockIntel};
+
+const DOCTOR: &str = "vmm-passthrough doctor --json";
+
+fn available_modes(report: &Value) -> Vec<&str> {
+    let modes = ["off", "emulated", "deferred", "direct"];
+    modes.into_iter().filter(|&mode| report["modes"][mode]["available"] == true).collect()
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
+    let shim = Intel.succeed(DOCTOR).json();
+    assert_eq!(available_modes(&shim), ["off", "emulated", "deferred", "direct"]);
+    assert_eq!(
+        (&shim["cpu"]["perfmon_version"], &shim["shim"]["abi_version"]),
+        (&json!(4), &json!(1))
+    );
+    assert_eq!(shim["pmu_holder"]["kind"], "nobody");
+
+    let stock = StockIntel.succeed(DOCTOR).json();
+    assert_eq!((available_modes(&stock), &stock["shim"]), (vec!["off", "emulated"], &Value::Null));
+    assert!(stock["modes"]["direct"]["fix"].as_str().unwrap().contains("install the shim"));
+
+    assert_eq!(available_modes(&Amd.succeed(DOCTOR).json()), ["off"]);
+    assert!(
+        Amd.succeed("vmm-passthrough doctor")
+            .stdout
+            .contains("direct    not available: it needs an Intel CPU")
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn host_without_kvm_still_gets_a_report() {
+    let report = Amd
+        .succeed(&format!("mv /dev/kvm /dev/away; trap 'mv /dev/away /dev/kvm' EXIT; {DOCTOR}"))
+        .json();
+    assert!(available_modes(&report).is_empty());
+    assert!(report["kvm"]["fix"].as_str().unwrap().contains("modprobe"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn host_process_that_holds_the_pmu_is_named() {
+    let holder =
+        &Intel.succeed(&format!("perf stat -o /dev/null -e cycles {DOCTOR}")).json()["pmu_holder"];
+    assert_eq!(
+        (&holder["kind"], &holder["processes"][0]["name"]),
+        (&json!("host_perf"), &json!("perf"))
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn passthrough_vm_holds_the_pmu_until_it_ends() {
+    let outcome = Intel.succeed(&format!(
+        "vmm --pmu-passthrough -- sleep 1000 & ./wait_for sh -c \"ls -l /proc/$!/fd | grep vpmu-stats\"
+         ./branch_loop; vmm --pmu mode=emulated -- true; {DOCTOR} > held.json
+         kill $!; wait; ./branch_loop; cat held.json"
+    ));
+    assert!(outcome.stderr.contains("perf_event_open: Device or resource busy"));
+    assert!(outcome.stderr.contains("cannot emulate a PMU: VMs with passthrough hold the PMU"));
+    assert_eq!(outcome.json()["pmu_holder"]["processes"][0]["name"], "vmm-passthrough");
+    assert_eq!(outcome.figure("samples"), 1000);
+}

@@ -1,0 +1,13 @@
+//! End-to-end scenarios: the real shim, VMM and guests, in the lab.
+//!
+//! They are marked ignored because they install packages and build a kernel. `cargo xtask test`
+//! runs them.
+
+mod bad_input;
+mod boot;
+mod command;
+mod console;
+mod doctor;
+mod harness;
+mod lab_itself;
+mod sampling;

@@ -1,0 +1,171 @@
+//! Counting and sampling in a guest, against the bare host.
+
+use crate::harness::Host::{self, Intel, IntelWithTwoCpus, StockIntel};
+use crate::harness::Outcome;
+
+const SAMPLES: u64 = 1000;
+
+/// Runs `branch_loop` and `read_counter` in a guest, checks all that every mode must get right, and
+/// returns the outcome, which ends with the VMM's statistics.
+///
+/// The exits are the emulator's own count. Starting and stopping the event takes a few more.
+#[track_caller]
+fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exits: u64) -> Outcome {
+    let bare = host.succeed("./branch_loop && ./read_counter");
+    let guest = host.succeed(&format!(
+        "vmm {options} --stats stats.json --copy branch_loop --copy read_counter \
+         -- sh -c './branch_loop && ./read_counter' && cat stats.json"
+    ));
+    assert_eq!((bare.figure("count"), bare.figure("instructions")), (100_001, 3000));
+    for name in ["count", "instructions"] {
+        assert_eq!(guest.figure(name), bare.figure(name), "{name}");
+    }
+    assert_eq!((guest.figure("samples"), guest.figure("at_loop")), (SAMPLES, SAMPLES));
+
+    let [sampling_exits, reading_exits] = guest.figures("exits")[..] else {
+        panic!("two workloads")
+    };
+    let least = exits_per_pmi * SAMPLES;
+    assert!((least..least + SAMPLES / 20).contains(&sampling_exits), "{sampling_exits} exits");
+    assert_eq!(guest.figure("rdpmc_exits"), rdpmc_exits);
+    assert!(reading_exits < rdpmc_exits + 5, "{reading_exits} exits");
+    guest
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn bare_host_takes_1000_samples_at_the_loop() {
+    let bare = Intel.succeed("./branch_loop");
+    assert_eq!(
+        (bare.figure("samples"), bare.figure("at_loop"), bare.figure("exits")),
+        (SAMPLES, SAMPLES, 0)
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn direct_costs_one_exit_per_pmi_and_none_per_rdpmc() {
+    let guest = sample_in_guest(Intel, "--pmu-passthrough", 1, 0);
+    assert_eq!(guest.stderr, "");
+    let stats = guest.json();
+    assert_eq!((&stats["format_version"], &stats["mode"]), (&1.into(), &"direct".into()));
+    // Two more come from the workload's warm-up.
+    assert_eq!(
+        stats["pmis"],
+        serde_json::json!({"direct": SAMPLES + 2, "trapped": 0, "reinjected": 0, "emulated": 0})
+    );
+    assert!(stats["exits"]["by_reason"]["msr_write"].as_u64().unwrap() > SAMPLES);
+    assert!(stats["exits"]["by_reason"]["exception_nmi"].is_null());
+
+    // Deferred switching: far fewer switches than exits.
+    let loads = stats["pmu_switches"]["loads"].as_u64().unwrap();
+    assert!((1..50).contains(&loads), "{loads} loads");
+    assert_eq!(stats["pmu_switches"]["saves"], loads);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn deferred_costs_two_exits_per_pmi_and_none_per_rdpmc() {
+    let stats = sample_in_guest(Intel, "--pmu mode=deferred", 2, 0).json();
+    assert_eq!(
+        (&stats["pmis"]["trapped"], &stats["pmis"]["direct"]),
+        (&(SAMPLES + 2).into(), &0.into())
+    );
+    assert_eq!(stats["exits"]["by_reason"]["exception_nmi"], SAMPLES + 2);
+    assert_eq!(stats["nmi_replays"], 0);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn emulated_costs_nine_exits_per_pmi_on_stock_kvm() {
+    let stats = sample_in_guest(StockIntel, "--pmu mode=emulated", 9, 1001).json();
+    assert_eq!(stats["pmis"]["emulated"], SAMPLES + 2);
+    assert!(stats["exits"]["total"].as_u64().unwrap() > 9 * SAMPLES);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn emulated_is_unchanged_by_the_shim() {
+    sample_in_guest(Intel, "--pmu mode=emulated", 9, 1001);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn off_shows_no_pmu_with_or_without_the_shim() {
+    for host in [StockIntel, Intel] {
+        let guest = host.run(
+            "vmm --copy branch_loop --copy pmu_presence -- sh -c './pmu_presence && ./branch_loop'",
+        );
+        assert_eq!([guest.figure("leaf_0xa"), guest.figure("global_ctrl_readable")], [0, 0]);
+        assert!(guest.stderr.contains("perf_event_open"));
+    }
+    let control = Intel.succeed("vmm --pmu-passthrough -- ./pmu_presence");
+    assert_eq!(
+        [control.figure("leaf_0xa"), control.figure("global_ctrl_readable")],
+        [0x0730_0402, 1]
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn guest_that_enables_no_counter_is_never_switched() {
+    let stats =
+        Intel.succeed("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json").json();
+    assert_eq!(stats["pmu_switches"], serde_json::json!({"loads": 0, "saves": 0}));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn unmodified_perf_counts_samples_and_reports_in_the_guest() {
+    let guest = Intel.succeed("vmm --pmu-passthrough --copy call_tree --copy /usr/bin/perf --copy-out perf.data -- ./profile_call_tree 200000 1999");
+    let number_before = |report: &str, word: &str| -> f64 {
+        let line = report
+            .lines()
+            .find(|line| line.split_whitespace().any(|found| found == word))
+            .expect(word);
+        line.split_whitespace().next().unwrap().trim_end_matches('%').parse().unwrap()
+    };
+    // Ten units of 200,000 turns, and the C library's start-up.
+    assert!((2_000_000.0..2_020_000.0).contains(&number_before(&guest.stdout, "branches:u")));
+    for (function, share) in
+        [("a", 20.0), ("aa", 10.0), ("b", 10.0), ("bb", 20.0), ("bbb", 10.0), ("c", 30.0)]
+    {
+        assert!((number_before(&guest.stdout, function) - share).abs() < 0.5, "{function}");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn passthrough_is_deferred_with_a_notice_where_no_more_is_permitted() {
+    let limit = "/sys/module/kvm_intel/parameters/vpmu_max_mode";
+    let limited = |command: &str| {
+        format!("echo deferred > {limit}; trap 'echo direct > {limit}' EXIT; {command}")
+    };
+    let guest = Intel
+        .succeed(&limited("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json"));
+    assert_eq!(guest.json()["mode"], "deferred");
+    assert!(guest.stderr.lines().count() == 1 && guest.stderr.contains("deferred, not direct"));
+    Intel.refuse(
+        &limited("vmm --pmu mode=direct -- true"),
+        "does not permit",
+        &format!("echo direct > {limit}"),
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn vcpu_on_the_cpu_that_takes_platform_nmis_is_trapped_and_the_user_is_told() {
+    let waiver = "/sys/module/kvm_intel/parameters/vpmu_ignore_lint1";
+    let on_cpu = |cpu: u32| {
+        IntelWithTwoCpus.succeed(&format!(
+            "echo 0 > {waiver}; trap 'echo 1 > {waiver}' EXIT
+             vmm --pmu-passthrough --cpus 'affinity=[0@[{cpu}]]' --stats stats.json -- ./branch_loop && cat stats.json"
+        ))
+    };
+    let (first, second) = (on_cpu(0), on_cpu(1));
+    assert_eq!([first.figure("samples"), second.figure("samples")], [SAMPLES; 2]);
+    assert_eq!(first.json()["pmis"]["direct"], 0);
+    assert!(first.json()["entries_not_direct"]["lint1_unmasked"].as_u64().unwrap() >= SAMPLES);
+    assert!(first.stderr.contains("vpmu_ignore_lint1"));
+    assert_eq!((&second.json()["pmis"]["trapped"], second.stderr.as_str()), (&0.into(), ""));
+}

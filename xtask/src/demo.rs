@@ -1,0 +1,119 @@
+//! `cargo xtask demo`: perf in a guest with passthrough, beside the bare host and stock KVM.
+
+use anyhow::{Context, Result};
+use lab::build::Step;
+
+use crate::comparison::{Platform, Runner, Sampling, Site, figure, print_table};
+
+/// Each function of `call_tree`, and the percentage of the time that it takes itself.
+const TRUE_SHARES: [(&str, f64); 6] =
+    [("a", 20.0), ("aa", 10.0), ("b", 10.0), ("bb", 20.0), ("bbb", 10.0), ("c", 30.0)];
+
+/// What the workloads printed on one platform.
+struct Column {
+    name: &'static str,
+    output: String,
+}
+
+impl Column {
+    fn measure(runner: &mut Runner, name: &'static str, platform: Platform) -> Result<Self> {
+        // The lab runs a two-hundredth of the work, and takes about as many samples of it.
+        let (turns, period) =
+            if runner.site == Site::Lab { (500_000, 4_999) } else { (100_000_000, 499_979) };
+        runner.prepare(platform)?;
+        let step = Step::begin(format!("Profiling: {name}"));
+        let workloads = format!(
+            "echo == sampling; ./branch_loop && echo == rdpmc && ./read_counter && ./profile_call_tree {turns} {period}"
+        );
+        let output = runner.run(platform, &workloads)?;
+        step.finish();
+        Ok(Self { name, output })
+    }
+
+    fn section(&self, title: &str) -> Result<&str> {
+        let section = self
+            .output
+            .split("== ")
+            .find_map(|section| section.strip_prefix(title)?.strip_prefix('\n'));
+        section.with_context(|| format!("no {title} section in:\n{}", self.output))
+    }
+
+    fn sampling(&self) -> Result<Sampling> {
+        Sampling::parse(self.section("sampling")?)
+    }
+
+    fn slowdown_percent(&self) -> Result<f64> {
+        Ok(100.0
+            * (figure(self.section("record")?, "ticks")?
+                / figure(self.section("alone")?, "ticks")?
+                - 1.0))
+    }
+
+    /// In percentage points. The report's lines read `30.01%  [.] c`.
+    fn worst_share_error(&self) -> Result<f64> {
+        let report = self.section("report")?;
+        let share = |function: &str| {
+            let line = report.lines().find(|line| line.split_whitespace().nth(2) == Some(function));
+            line.and_then(|line| line.split_once('%')?.0.trim().parse::<f64>().ok()).unwrap_or(0.0)
+        };
+        Ok(TRUE_SHARES
+            .iter()
+            .map(|(function, truth)| (share(function) - truth).abs())
+            .fold(0.0, f64::max))
+    }
+}
+
+fn print_section(heading: &str, text: &str) {
+    println!("\n{heading}");
+    text.lines()
+        .filter(|line| !line.trim().is_empty())
+        .for_each(|line| println!("  {}", line.trim_end()));
+}
+
+pub fn run() -> Result<()> {
+    let mut runner = Runner::new()?;
+    let site = runner.site;
+    let columns = [
+        Column::measure(&mut runner, "bare host", Platform::BareHost)?,
+        Column::measure(&mut runner, "stock KVM", Platform::StockKvm)?,
+        Column::measure(&mut runner, "passthrough", Platform::Shim("--pmu-passthrough"))?,
+    ];
+    let [bare, _, passthrough] = &columns;
+
+    print_section("perf stat, in a guest with --pmu-passthrough:", passthrough.section("stat")?);
+    print_section(
+        "perf record and perf report, in that guest (the truth is 30, 20, 20, 10, 10, 10):",
+        passthrough.section("report")?,
+    );
+
+    let bare_ticks = bare.sampling()?.ticks;
+    let row = |label: &str, cell: &dyn Fn(&Column) -> Result<String>| {
+        std::iter::once(Ok(label.to_owned()))
+            .chain(columns.iter().map(cell))
+            .collect::<Result<Vec<_>>>()
+    };
+    println!();
+    print_table(&[
+        row("", &|column| Ok(column.name.into()))?,
+        row("slowdown under perf record", &|column| {
+            Ok(format!("{:.0}%", column.slowdown_percent()?))
+        })?,
+        row("worst error of a share, in points", &|column| {
+            Ok(format!("{:.2}", column.worst_share_error()?))
+        })?,
+        row("samples of 100,000 branches, 1 in 100", &|column| {
+            Ok(column.sampling()?.samples.to_string())
+        })?,
+        row("  ticks for them, against the bare host", &|column| {
+            Ok(format!("{:.2}x", column.sampling()?.ticks / bare_ticks))
+        })?,
+        row("  VM exits per sample", &|column| {
+            Ok(site.exits(column.sampling()?.exits_per_pmi(), 1))
+        })?,
+        row("VM exits per RDPMC", &|column| {
+            Ok(site.exits(figure(column.section("rdpmc")?, "rdpmc_exits")? / 1000.0, 0))
+        })?,
+    ]);
+    println!("\n{}", site.footnote());
+    Ok(())
+}

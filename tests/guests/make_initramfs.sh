@@ -2,12 +2,14 @@
 # Writes shell.cpio, an initramfs that gives a shell on the console.
 set -e
 root=$(mktemp -d)
-mkdir "$root/bin" "$root/proc"
+mkdir "$root/bin" "$root/dev" "$root/proc" "$root/sys"
 cp /bin/busybox "$root/bin"
 cat > "$root/init" <<'INIT'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
+mount -t devtmpfs devtmpfs /dev
 mount -t proc proc /proc
+mount -t sysfs sysfs /sys
 PS1='guest> ' exec setsid cttyhack sh
 INIT
 chmod +x "$root/init"

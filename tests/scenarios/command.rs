@@ -4,6 +4,18 @@ use crate::harness::Host::Amd;
 
 #[test]
 #[ignore = "needs the lab"]
+fn perf_record_writes_its_file_and_not_its_output_as_on_the_host() {
+    let record = "perf record --quiet -e cpu-clock perf --version";
+    let guest = Amd.succeed(&format!(
+        "cd $(mktemp -d); vmm --copy-out perf.data -- {record} && head -c 8 perf.data"
+    ));
+    assert!(guest.stdout.starts_with("perf version") && guest.stdout.ends_with("PERFILE2"));
+    let piped = Amd.succeed("vmm -- perf record --quiet -e cpu-clock perf --version | head -c 8");
+    assert_eq!(piped.stdout, "PERFILE2");
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn program_gets_its_folder_arguments_and_environment_and_gives_its_streams_and_status() {
     let guest = Amd.run(r#"mkdir -p 'a b'; cd 'a b'; GREETING=hello vmm -- sh -c 'pwd; echo "$GREETING:$1:$2"; echo oops >&2; exit 7' sh '' '"x y"'"#);
     assert_eq!(

@@ -16,7 +16,7 @@ fn at_the_prompt(steps: &str) -> Outcome {
 #[test]
 #[ignore = "needs the lab"]
 fn shell_answers_takes_ctrl_c_and_powers_off() {
-    let steps = r"$'send=echo $((6*7)); sleep 1000\r' expect=42 $'send=\003' 'expect=guest> ' $'send=poweroff -f\r'";
+    let steps = r"$'send=(echo $((6*7)); exec sleep 1000)\r' expect=42 $'send=\003' 'expect=guest> ' $'send=poweroff -f\r'";
     assert_eq!(at_the_prompt(steps).figure("status"), 0);
 }
 

@@ -19,8 +19,9 @@ use crate::{Config, Vendor};
 /// The NMI watchdog would hold the PMU.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0,115200 loglevel=5 nmi_watchdog=0 no_timer_check";
 
-/// Bochs's legacy timers run at another pace than its TSC, so Linux must not compare them.
-const BOCHS_KERNEL_ARGUMENTS: &str = "tsc=reliable nohpet";
+/// Bochs's legacy timers run at another pace than its TSC, so Linux must not compare them. Its
+/// MWAIT can miss another CPU's store, and sleep for ever.
+const BOCHS_KERNEL_ARGUMENTS: &str = "tsc=reliable nohpet idle=halt";
 
 /// Clear of where the boot loader and the kernel's decompressor put things.
 const ROOT_ADDRESS: u64 = 0x2000_0000;

@@ -147,7 +147,9 @@ fn run(
             // A secondary vCPU has been woken for the first time.
             Err(error) if error.errno() == libc::EAGAIN => {}
             Err(error) => {
-                return Some(Stop::Failed(failure(format!("KVM could not run the guest: {error}"))));
+                return Some(Stop::Failed(failure(format!(
+                    "KVM could not run the guest: {error}"
+                ))));
             }
         }
     }

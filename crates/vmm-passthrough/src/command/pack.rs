@@ -1,9 +1,11 @@
 //! Builds the guest's file system around a command.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, io};
 
 use guest_image::{Image, find_program};
+use nix::sys::stat::fstat;
 
 use super::protocol::{AGENT_PATH, JOB_PATH, Job};
 use crate::Command;
@@ -20,6 +22,10 @@ const PERF_LIMITS: [&str; 2] =
 /// Printing the boot log would cost an exit for every byte.
 pub fn kernel_arguments() -> String {
     format!("quiet rdinit={AGENT_PATH}")
+}
+
+fn is_pipe(stream: impl AsFd) -> bool {
+    fstat(stream).is_ok_and(|status| status.st_mode & libc::S_IFMT == libc::S_IFIFO)
 }
 
 /// `copy_out` holds absolute paths.
@@ -63,6 +69,9 @@ pub fn pack(command: &Command, copy_out: &[PathBuf]) -> Result<Image> {
         copy_out: copy_out.iter().map(Into::into).collect(),
         args: std::iter::once(&command.program).chain(&command.args).cloned().collect(),
         environment: env::vars_os().collect(),
+        stdin_is_pipe: is_pipe(io::stdin()),
+        // Who asks for files back wants the results in them.
+        stdout_is_pipe: is_pipe(io::stdout()) && copy_out.is_empty(),
         settings: PERF_LIMITS
             .iter()
             .filter_map(|&path| Some((path.into(), fs::read_to_string(path).ok()?)))

@@ -27,6 +27,10 @@ pub struct Job {
     /// With the program's name first.
     pub args: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
+    /// Whether standard input and output are pipes, or else sockets. Programs look: given a pipe,
+    /// `perf record` writes its data there and `perf report` reads it from there.
+    pub stdin_is_pipe: bool,
+    pub stdout_is_pipe: bool,
     /// Files in `/proc/sys`, and what to write to them, in order.
     pub settings: Vec<(String, String)>,
 }

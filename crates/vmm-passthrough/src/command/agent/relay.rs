@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{self, Stdio};
+use std::process;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,6 +21,9 @@ use super::about;
 use super::link::Link;
 use crate::command::protocol::{Job, MAX_CHUNK, Reply, Request, Stream};
 
+/// The most that a pipe or a socket holds, short of a change to the system's limits.
+const MAX_BUFFERED: u64 = 1 << 20;
+
 pub struct Running {
     pid: Pid,
     child_signals: SignalFd,
@@ -30,10 +34,18 @@ pub struct Running {
     unwritten_input: Vec<u8>,
 }
 
-fn nonblocking(pipe: Option<impl Into<OwnedFd>>) -> io::Result<File> {
-    let pipe = pipe.expect("all three streams are piped").into();
-    fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok(pipe.into())
+/// The reading end and the writing end of a pipe, or of a pair of sockets.
+fn channel(is_pipe: bool) -> io::Result<(OwnedFd, OwnedFd)> {
+    if is_pipe {
+        io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))
+    } else {
+        UnixStream::pair().map(|(reader, writer)| (reader.into(), writer.into()))
+    }
+}
+
+fn nonblocking(end: OwnedFd) -> io::Result<File> {
+    fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(end.into())
 }
 
 fn open_doorbell() -> io::Result<File> {
@@ -57,6 +69,9 @@ impl Running {
             SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK),
         )?;
 
+        let (program_stdin, stdin) = channel(job.stdin_is_pipe)?;
+        let (stdout, program_stdout) = channel(job.stdout_is_pipe)?;
+        let (stderr, program_stderr) = channel(true)?;
         let mut command = process::Command::new(&job.program);
         command
             .arg0(&job.args[0])
@@ -66,21 +81,21 @@ impl Running {
         command
             .current_dir(&job.folder)
             .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+            .stdin(program_stdin)
+            .stdout(program_stdout)
+            .stderr(program_stderr);
         // SAFETY: changing the signal mask is async-signal-safe.
         unsafe { command.pre_exec(move || Ok(child_signal.thread_unblock()?)) };
-        let mut child = about(&job.program, command.spawn())?;
+        let child = about(&job.program, command.spawn())?;
         Ok(Self {
             pid: Pid::from_raw(child.id().cast_signed()),
             child_signals,
             doorbell,
             outputs: vec![
-                (Stream::Stdout, nonblocking(child.stdout.take())?),
-                (Stream::Stderr, nonblocking(child.stderr.take())?),
+                (Stream::Stdout, nonblocking(stdout)?),
+                (Stream::Stderr, nonblocking(stderr)?),
             ],
-            stdin: Some(nonblocking(child.stdin.take())?),
+            stdin: Some(nonblocking(stdin)?),
             unwritten_input: Vec::new(),
         })
     }
@@ -124,12 +139,11 @@ impl Running {
         }
     }
 
-    /// Takes at most a pipeful from each stream, so that a flood on one starves nothing else.
+    /// Takes no more than it can hold from each stream, so that a flood on one starves nothing else.
     fn relay_output(&mut self, link: &mut Link) -> io::Result<()> {
         for (stream, pipe) in std::mem::take(&mut self.outputs) {
-            let capacity = fcntl(&pipe, FcntlArg::F_GETPIPE_SZ)?.cast_unsigned();
             let mut bytes = Vec::new();
-            let mut open = match (&pipe).take(capacity.into()).read_to_end(&mut bytes) {
+            let mut open = match (&pipe).take(MAX_BUFFERED).read_to_end(&mut bytes) {
                 Ok(len) => len > 0,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => true,
                 Err(error) => return Err(error),
@@ -144,10 +158,9 @@ impl Running {
     }
 
     fn relay_input(&mut self, link: &mut Link) -> io::Result<()> {
-        // A chunk is less than PIPE_BUF, so it is written whole or not at all.
         match self.stdin.as_mut().map(|pipe| pipe.write(&self.unwritten_input)) {
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-            Some(Ok(_)) => self.unwritten_input.clear(),
+            Some(Ok(written)) => drop(self.unwritten_input.drain(..written)),
             Some(Err(_)) | None => (self.stdin, self.unwritten_input) = (None, Vec::new()),
         }
         loop {

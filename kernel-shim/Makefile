@@ -16,10 +16,16 @@ UAPI	:= uapi/kvm_vpmu.h
 OBJECTS	:= $(patsubst src/%.c,%.o,$(filter %.c,$(SOURCES)))
 KBUILD	 = $(MAKE) -C $(KDIR) M=$(KVM)
 
-.PHONY: modules lint stage clean
+.PHONY: modules guest lint stage clean
 
 modules: stage
 	+$(KBUILD) modules
+
+# The optional module for guests, in $(BUILD)/guest.  For this, KDIR is the guest's.
+guest:
+	mkdir -p $(BUILD)/guest
+	cp guest/Kbuild guest/vpmu_guest.c $(UAPI) $(BUILD)/guest
+	+$(MAKE) -C $(KDIR) M=$(abspath $(BUILD))/guest W=1 KCFLAGS=-Werror modules
 
 # Copies only what differs, so that Kbuild recompiles only that.
 stage:
@@ -45,7 +51,7 @@ lint: modules
 	test "$$(grep -c '^  CHECK .*vpmu' $(BUILD)/lint.log)" = $(words $(OBJECTS))
 	! grep -E 'vpmu[a-z_]*\.[ch]:[0-9]+.*(warning|error)' $(BUILD)/lint.log
 	$(KSRC)/scripts/checkpatch.pl --no-tree --strict --terse --show-types \
-		--ignore MACRO_ARG_REUSE,MACRO_ARG_PRECEDENCE,COMPLEX_MACRO --file $(SOURCES) $(UAPI)
+		--ignore MACRO_ARG_REUSE,MACRO_ARG_PRECEDENCE,COMPLEX_MACRO --file $(SOURCES) $(UAPI) guest/vpmu_guest.c
 
 clean:
-	rm -rf $(BUILD)/arch $(BUILD)/virt $(BUILD)/wanted $(BUILD)/staged $(BUILD)/lint.log
+	rm -rf $(BUILD)/arch $(BUILD)/virt $(BUILD)/guest $(BUILD)/wanted $(BUILD)/staged $(BUILD)/lint.log

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * branch_loop [BRANCHES [PERIOD]]
+ * branch_loop [BRANCHES [PERIOD [cpu-wide]]]
  *
  * Runs a loop of BRANCHES user branches (100,000) and samples every PERIOD-th (100). The count is
- * one more than BRANCHES, as the SYSCALL that stops the event is a branch too.
+ * one more than BRANCHES, as the SYSCALL that stops the event is a branch too. A CPU-wide
+ * event is on CPU 0, and counts whatever else runs there.
  */
 #include <sys/ioctl.h>
 
@@ -33,9 +34,9 @@ static void __attribute__((noipa)) run_counted_loop(int event, uint64_t branches
 		     : "rax", "rcx", "rsi", "r11", "cc", "memory");
 }
 
-static int open_branch_sampler(uint64_t period)
+static int open_branch_sampler(uint64_t period, int cpu)
 {
-	return open_event((struct perf_event_attr){
+	return open_event(cpu, (struct perf_event_attr){
 		.type = PERF_TYPE_HARDWARE,
 		.config = PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
 		.sample_period = period,
@@ -53,9 +54,9 @@ int main(int argc, char **argv)
 	int event;
 
 	/* On stock KVM, the host's first perf event stalls the guest for a long time. */
-	run_counted_loop(open_branch_sampler(period), 2 * period < branches ? 2 * period : 1);
+	run_counted_loop(open_branch_sampler(period, THIS_TASK), 2 * period < branches ? 2 * period : 1);
 
-	event = open_branch_sampler(period);
+	event = open_branch_sampler(period, argc > 3 ? 0 : THIS_TASK);
 	ring = map_event(event, DATA_PAGES);
 	/* Starts on a fresh timer tick, as perf limits the samples in each. */
 	usleep(10000);

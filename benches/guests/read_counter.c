@@ -10,7 +10,7 @@
 int main(int argc, char **argv)
 {
 	uint64_t reads = argument(argc, argv, 1, 1000), exits, rdpmc_exits;
-	struct perf_event_mmap_page *page = map_event(open_event((struct perf_event_attr){
+	struct perf_event_mmap_page *page = map_event(open_event(THIS_TASK, (struct perf_event_attr){
 		.type = PERF_TYPE_HARDWARE,
 		.config = PERF_COUNT_HW_INSTRUCTIONS,
 		.exclude_kernel = 1,

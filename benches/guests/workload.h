@@ -63,12 +63,15 @@ static inline uint64_t argument(int argc, char **argv, int index, uint64_t other
 	return value;
 }
 
-static inline int open_event(struct perf_event_attr attr)
+#define THIS_TASK (-1)
+
+/* Opens an event on a CPU, or on THIS_TASK wherever it runs. */
+static inline int open_event(int cpu, struct perf_event_attr attr)
 {
 	int event;
 
 	attr.size = sizeof(attr);
-	event = syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0);
+	event = syscall(SYS_perf_event_open, &attr, cpu == THIS_TASK ? 0 : -1, cpu, -1, 0);
 	if (event < 0)
 		err(1, "perf_event_open");
 	return event;

@@ -17,8 +17,10 @@ struct kvm_vpmu_ops {
 	int (*query)(struct kvm_vpmu_info __user *argp);
 	int (*enable)(struct kvm *kvm, struct kvm_vpmu_policy __user *argp);
 	int (*get_stats_fd)(struct kvm_vcpu *vcpu);
+	int (*request_replay)(struct kvm_vcpu *vcpu);
+	bool (*host_allows)(struct kvm_pmc *pmc);
 
-	/* These do nothing, and return false, unless the shim runs the VM. */
+	/* These do nothing, and return false, unless the shim runs the vCPU. */
 	void (*prepare_access)(struct kvm_vcpu *vcpu, u32 msr);
 	void (*lvtpc_written)(struct kvm_vcpu *vcpu);
 	bool (*reprogram)(struct kvm_vcpu *vcpu);
@@ -41,5 +43,6 @@ DECLARE_STATIC_CALL(kvm_vpmu_count_emulated, *kvm_vpmu_ops->count_emulated);
 /* In pmu.c. */
 bool kvm_pmu_filter_allows(struct kvm_pmc *pmc);
 bool kvm_pmu_cpl_matches(struct kvm_pmc *pmc);
+void kvm_pmu_release_event(struct kvm_pmc *pmc);
 
 #endif /* __KVM_X86_VPMU_HOOKS_H */

@@ -17,8 +17,9 @@
  * KVM_CHECK_EXTENSION returns the ABI's version.
  *
  * KVM_ENABLE_CAP on a VM takes the address of a struct kvm_vpmu_policy in
- * args[0].  It comes once, after the irqchip and before the first vCPU.  It
- * fails with EPERM if it refuses, and then stores the reason in the struct.
+ * args[0].  The first call comes after the irqchip and before any vCPU; a later
+ * one changes the mode, and each vCPU follows before it next enters the guest.
+ * It fails with EPERM if it refuses, and then stores the reason in the struct.
  */
 #define KVM_CAP_VPMU			0x56504d55
 #define KVM_VPMU_ABI_VERSION		1
@@ -28,6 +29,13 @@
 
 /* On a vCPU.  Returns a file in the format of KVM_GET_STATS_FD. */
 #define KVM_VPMU_GET_STATS_FD		_IO(KVMIO, 0xf9)
+
+/*
+ * A guest that gets an NMI which it cannot explain may have the host look for
+ * its sender now.  Returns 0, or -EBUSY if the vCPU asked in the last
+ * millisecond.  The host looks within its own bound in any case.
+ */
+#define KVM_HC_VPMU_REPLAY_NMI		0x56504d55
 
 /* In order of the trust that they place in the guest, with room for more. */
 #define KVM_VPMU_MODE_NONE		0
@@ -46,11 +54,14 @@
 #define KVM_VPMU_REFUSED_NOT_PERMITTED	8
 #define KVM_VPMU_REFUSED_PMU_BUSY	9
 #define KVM_VPMU_REFUSED_NO_IRQCHIP	10
-#define KVM_VPMU_REFUSED_TOO_LATE	11
+#define KVM_VPMU_REFUSED_NOT_SHARED	11
+#define KVM_VPMU_REFUSED_GUEST_FEATURES	12
 
 #define KVM_VPMU_OWNER_NONE		0
 #define KVM_VPMU_OWNER_HOST		1
 #define KVM_VPMU_OWNER_GUESTS		2
+/* Perf lends each CPU's PMU to whichever guest runs there. */
+#define KVM_VPMU_OWNER_SHARED		3
 
 struct kvm_vpmu_info {
 	/* In: the caller's size.  Out: how many bytes the kernel filled. */
@@ -65,7 +76,9 @@ struct kvm_vpmu_info {
 	__u32 refusals[KVM_VPMU_NR_MODES];
 };
 
-#define KVM_VPMU_SWITCH_ON_PUT		0
+/* "Never" is stock KVM's emulation, whatever the host's default mode. */
+#define KVM_VPMU_SWITCH_NEVER		0
+#define KVM_VPMU_SWITCH_ON_PUT		1
 
 #define KVM_VPMU_PMI_TRAPPED		0
 #define KVM_VPMU_PMI_DIRECT		1

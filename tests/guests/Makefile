@@ -8,7 +8,7 @@ KERNEL_FLAGS := -O1 -ffreestanding -nostdlib -static -fno-pie -no-pie -mgeneral-
 all: $(addprefix $(OUT)/,$(notdir $(basename $(wildcard *.c *.sh kernels/*.c))))
 
 $(OUT)/%: %.c ../../benches/guests/workload.h
-	$(CC) -O1 -static $(WARNINGS) -I../../benches/guests $< -o $@
+	$(CC) -O1 -static $(WARNINGS) -I../../benches/guests -I../../kernel-shim/uapi $< -o $@
 
 $(OUT)/%: %.sh
 	install $< $@

@@ -1,6 +1,6 @@
 //! Each kind of bad input gets one message, with the cause and the next step.
 
-use crate::harness::Host::{Amd, Intel, StockIntel};
+use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -33,7 +33,7 @@ fn passthrough_without_the_shim() {
 #[ignore = "needs the lab"]
 fn passthrough_while_the_nmi_watchdog_holds_a_counter() {
     let watchdog = "sysctl -qw kernel.nmi_watchdog=1; trap 'sysctl -qw kernel.nmi_watchdog=0' EXIT";
-    Intel.refuse(
+    ExclusiveIntel.refuse(
         &format!("{watchdog}; vmm --pmu-passthrough -- true"),
         "NMI watchdog",
         "sysctl kernel.nmi_watchdog=0",
@@ -43,7 +43,7 @@ fn passthrough_while_the_nmi_watchdog_holds_a_counter() {
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_while_host_perf_holds_the_pmu() {
-    Intel.refuse("perf stat -o /dev/null -e cycles vmm-passthrough --kernel vmlinux --pmu-passthrough -- true", "perf event on the host", "doctor");
+    ExclusiveIntel.refuse("perf stat -o /dev/null -e cycles vmm-passthrough --kernel vmlinux --pmu-passthrough -- true", "perf event on the host", "doctor");
 }
 
 #[test]
@@ -92,6 +92,7 @@ fn options_that_cannot_be_met() {
         ("--cpus 'affinity=[1@[0]]' -- true", "names vCPU 1", "from 0"),
         ("--cpus 'affinity=[0@[99]]' -- true", "cannot pin", "taskset"),
         ("--cmdline $(printf %03000d 0) -- true", "command line takes", "shorter"),
+        ("--pmu deny=cycles -- true", "has no PMU", "--pmu-passthrough"),
         ("--initramfs absent", "the initramfs", "cpio"),
         ("--copy absent -- true", "absent", "--copy"),
         ("--copy-out absent/result -- true", "absent", "write to"),
@@ -109,6 +110,7 @@ fn misspelt_option_or_value() {
     for (options, hint) in [
         ("--pmu-passthru", "--pmu-passthrough"),
         ("--pmu mode=drect", "deferred, direct or auto"),
+        ("--pmu deny=cycels", "cache-misses"),
         ("--pmu mod=direct", "use mode="),
         ("--pmu-passthrough --pmu mode=off", "contradicts"),
         ("--memory size=lots", "512M"),

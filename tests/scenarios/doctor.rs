@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Host::{Amd, Intel, StockIntel};
+use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
 
 const DOCTOR: &str = "vmm-passthrough doctor --json";
 
@@ -20,7 +20,8 @@ fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
         (&shim["cpu"]["perfmon_version"], &shim["shim"]["abi_version"]),
         (&json!(4), &json!(1))
     );
-    assert_eq!(shim["pmu_holder"]["kind"], "nobody");
+    assert_eq!(shim["pmu_holder"]["kind"], "shared");
+    assert_eq!(ExclusiveIntel.succeed(DOCTOR).json()["pmu_holder"]["kind"], "nobody");
 
     let stock = StockIntel.succeed(DOCTOR).json();
     assert_eq!((available_modes(&stock), &stock["shim"]), (vec!["off", "emulated"], &Value::Null));
@@ -47,8 +48,9 @@ fn host_without_kvm_still_gets_a_report() {
 #[test]
 #[ignore = "needs the lab"]
 fn host_process_that_holds_the_pmu_is_named() {
-    let holder =
-        &Intel.succeed(&format!("perf stat -o /dev/null -e cycles {DOCTOR}")).json()["pmu_holder"];
+    let holder = &ExclusiveIntel
+        .succeed(&format!("perf stat -o /dev/null -e cycles {DOCTOR}"))
+        .json()["pmu_holder"];
     assert_eq!(
         (&holder["kind"], &holder["processes"][0]["name"]),
         (&json!("host_perf"), &json!("perf"))
@@ -57,8 +59,8 @@ fn host_process_that_holds_the_pmu_is_named() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn passthrough_vm_holds_the_pmu_until_it_ends() {
-    let outcome = Intel.succeed(&format!(
+fn without_sharing_a_passthrough_vm_holds_the_pmu_until_it_ends() {
+    let outcome = ExclusiveIntel.succeed(&format!(
         "vmm --pmu-passthrough -- sleep 1000 & ./wait_for sh -c \"ls -l /proc/$!/fd | grep vpmu-stats\"
          ./branch_loop; vmm --pmu mode=emulated -- true; {DOCTOR} > held.json
          kill $!; wait; ./branch_loop; cat held.json"

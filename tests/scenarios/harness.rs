@@ -1,6 +1,7 @@
 //! Runs scenarios on lab machines, booting as few as it can.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use lab::{Config, Machine, Output, Vendor, build};
 use serde_json::Value;
@@ -10,6 +11,11 @@ use serde_json::Value;
 pub enum Host {
     Intel,
     IntelWithTwoCpus,
+    /// Without the patch that shares the PMU with host perf.
+    ExclusiveIntel,
+    /// PMIs trail their overflows by this many ticks.
+    Skidding(u32),
+    IceLake,
     StockIntel,
     Amd,
 }
@@ -20,9 +26,15 @@ impl Host {
     pub fn config(self) -> Config {
         build::install_packages().unwrap();
         let mut config = Config { copy: build::guest_programs().unwrap(), ..Config::default() };
+        config.copy.push(build::Programs::build().unwrap().stress);
+        config.checked = std::env::var_os("LAB_CHECKED").is_some();
+        config.timeout = Duration::from_secs(if config.checked { 900 } else { 300 });
         match self {
             Self::Intel => {}
             Self::IntelWithTwoCpus => config.cpus = 2,
+            Self::ExclusiveIntel => config.exclusive = true,
+            Self::Skidding(ticks) => config.pmu_skid = ticks,
+            Self::IceLake => config.pmu_shape = "icelake".into(),
             Self::StockIntel => config.stock = true,
             Self::Amd => {
                 config.vendor = Vendor::Amd;
@@ -40,14 +52,24 @@ impl Host {
             idle.iter().position(|(host, _)| *host == self).map(|index| idle.remove(index).1)
         };
         let mut machine = idle.unwrap_or_else(|| Machine::boot(&self.config()).unwrap());
-        let prelude = "alias vmm='vmm-passthrough --kernel /lab/run/vmlinux'\n";
-        let output = machine
-            .output(&format!("{prelude}{command}"))
-            .unwrap_or_else(|error| panic!("`{command}`: {error:#}"));
+        let outcome = run_on(&mut machine, command);
         IDLE.lock().unwrap().push((self, machine));
-        // The test runner shows this only if the scenario fails.
-        println!("$ {command}\n{}{}[status {}]", output.stdout, output.stderr, output.status);
-        Outcome(output)
+        outcome
+    }
+
+    /// Runs the checks of `vmm-passthrough selftest` with this in their names, all of which must run
+    /// and come out exactly right.
+    #[track_caller]
+    pub fn selftest(self, filter: &str) -> Outcome {
+        self.selftest_after("true", filter)
+    }
+
+    /// Likewise, after a command on the same machine.
+    #[track_caller]
+    pub fn selftest_after(self, command: &str, filter: &str) -> Outcome {
+        let report = self.succeed(&format!("{command} && vmm-passthrough selftest {filter}"));
+        assert!(!report.stdout.contains("\nnear ") && report.stdout.ends_with(" 0 skipped\n"));
+        report
     }
 
     /// Runs a command that must succeed.
@@ -75,6 +97,25 @@ impl Host {
         outcome
     }
 }
+
+#[track_caller]
+pub fn run_on(machine: &mut Machine, command: &str) -> Outcome {
+    let prelude = "alias vmm='vmm-passthrough --kernel /lab/run/vmlinux'\n";
+    let output = machine
+        .output(&format!("{prelude}{command}"))
+        .unwrap_or_else(|error| panic!("`{command}`: {error:#}"));
+    // The test runner shows this only if the scenario fails.
+    println!("$ {command}\n{}{}[status {}]", output.stdout, output.stderr, output.status);
+    Outcome(output)
+}
+
+/// Shell commands that give one of the shim's parameters a value until the scenario's shell ends.
+pub fn with_parameter(name: &str, value: &str) -> String {
+    let file = format!("/sys/module/kvm_intel/parameters/vpmu_{name}");
+    format!("trap \"echo $(cat {file}) > {file}\" EXIT; echo {value} > {file}")
+}
+
+pub const PASSTHROUGH_MODES: [&str; 2] = ["deferred", "direct"];
 
 pub struct Outcome(Output);
 

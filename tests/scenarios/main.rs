@@ -10,4 +10,8 @@ mod console;
 mod doctor;
 mod harness;
 mod lab_itself;
+mod safeguards;
 mod sampling;
+mod sharing;
+mod slow;
+mod unmodified;

@@ -1,7 +1,7 @@
 //! Counting and sampling in a guest, against the bare host.
 
-use crate::harness::Host::{self, Intel, IntelWithTwoCpus, StockIntel};
-use crate::harness::Outcome;
+use crate::harness::Host::{self, ExclusiveIntel, Intel, IntelWithTwoCpus, StockIntel};
+use crate::harness::{Outcome, with_parameter};
 
 const SAMPLES: u64 = 1000;
 
@@ -85,6 +85,12 @@ fn emulated_costs_nine_exits_per_pmi_on_stock_kvm() {
 
 #[test]
 #[ignore = "needs the lab"]
+fn direct_works_alike_without_the_lending_patch() {
+    sample_in_guest(ExclusiveIntel, "--pmu-passthrough", 1, 0);
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn emulated_is_unchanged_by_the_shim() {
     sample_in_guest(Intel, "--pmu mode=emulated", 9, 1001);
 }
@@ -111,7 +117,7 @@ fn off_shows_no_pmu_with_or_without_the_shim() {
 fn guest_that_enables_no_counter_is_never_switched() {
     let stats =
         Intel.succeed("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json").json();
-    assert_eq!(stats["pmu_switches"], serde_json::json!({"loads": 0, "saves": 0}));
+    assert_eq!(stats["pmu_switches"], serde_json::json!({"loads": 0, "saves": 0, "refused": 0}));
 }
 
 #[test]
@@ -137,10 +143,7 @@ fn unmodified_perf_counts_samples_and_reports_in_the_guest() {
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_is_deferred_with_a_notice_where_no_more_is_permitted() {
-    let limit = "/sys/module/kvm_intel/parameters/vpmu_max_mode";
-    let limited = |command: &str| {
-        format!("echo deferred > {limit}; trap 'echo direct > {limit}' EXIT; {command}")
-    };
+    let limited = |command: &str| format!("{}; {command}", with_parameter("max_mode", "deferred"));
     let guest = Intel
         .succeed(&limited("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json"));
     assert_eq!(guest.json()["mode"], "deferred");
@@ -148,17 +151,17 @@ fn passthrough_is_deferred_with_a_notice_where_no_more_is_permitted() {
     Intel.refuse(
         &limited("vmm --pmu mode=direct -- true"),
         "does not permit",
-        &format!("echo direct > {limit}"),
+        "echo direct > /sys/module/kvm_intel/parameters/vpmu_max_mode",
     );
 }
 
 #[test]
 #[ignore = "needs the lab"]
 fn vcpu_on_the_cpu_that_takes_platform_nmis_is_trapped_and_the_user_is_told() {
-    let waiver = "/sys/module/kvm_intel/parameters/vpmu_ignore_lint1";
+    let no_waiver = with_parameter("ignore_lint1", "0");
     let on_cpu = |cpu: u32| {
         IntelWithTwoCpus.succeed(&format!(
-            "echo 0 > {waiver}; trap 'echo 1 > {waiver}' EXIT
+            "{no_waiver}
              vmm --pmu-passthrough --cpus 'affinity=[0@[{cpu}]]' --stats stats.json -- ./branch_loop && cat stats.json"
         ))
     };

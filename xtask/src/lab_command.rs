@@ -28,6 +28,12 @@ pub struct Args {
     /// Load KVM without the shim
     #[arg(long)]
     stock: bool,
+    /// Leave out the patch that shares the PMU with host perf
+    #[arg(long)]
+    exclusive: bool,
+    /// Boot a host with lockdep, atomic-sleep checks and full preemption
+    #[arg(long)]
+    checked: bool,
     /// Put a file or folder in the folder where the command runs
     #[arg(long, value_name = "PATH")]
     copy: Vec<PathBuf>,
@@ -53,6 +59,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         },
         cpus: args.cpus,
         stock: args.stock,
+        exclusive: args.exclusive,
+        checked: args.checked,
         copy: args.copy,
         pmu_shape: args.pmu_shape,
         pmu_skid: args.pmu_skid,

@@ -5,6 +5,7 @@ mod comparison;
 mod demo;
 mod generate;
 mod lab_command;
+mod mutate;
 mod test;
 
 use std::process::ExitCode;
@@ -24,6 +25,8 @@ enum Task {
     Test(test::Args),
     /// Measure what sampling costs in each mode
     Bench,
+    /// Take each safeguard out of the shim, and expect its scenario to fail
+    Mutate(mutate::Args),
     /// Run a shell command as root on an emulated host
     Lab(lab_command::Args),
     /// Regenerate the shim's lookup tables from nmi-router
@@ -39,6 +42,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => demo::run(),
         Task::Test(args) => test::run(&args),
         Task::Bench => bench::run(),
+        Task::Mutate(args) => mutate::run(&args),
         Task::Lab(args) => return lab_command::run(args),
         Task::Generate { check: true } => generate::check(),
         Task::Generate { check: false } => generate::write(),

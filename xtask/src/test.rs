@@ -7,11 +7,16 @@ use lab::build::{self, Kernel, cargo};
 
 use crate::generate;
 
+const SHIM_SCENARIOS: [&str; 3] = ["safeguards::", "sampling::", "sharing::"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Run rustfmt, clippy, rustdoc and the shim's linters first, as CI does
     #[arg(long)]
     lint: bool,
+    /// Also run the slow suites, and the shim's scenarios on a host with lockdep
+    #[arg(long)]
+    full: bool,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
 }
@@ -55,9 +60,27 @@ pub fn run(args: &Args) -> Result<()> {
     if args.lint {
         lint(&kernel)?;
     }
+    let test = || {
+        let mut test = cargo();
+        test.args(["test", "--workspace", "--no-fail-fast"]);
+        test
+    };
+    if !args.full {
+        eprintln!("Skipping the slow suites and the host with lockdep: --full runs them.");
+        return check(
+            test().args(["--", "--include-ignored", "--skip", "slow::"]).args(&args.filters),
+        );
+    }
+    build::kvm_selftests(&kernel)?;
+    build::shim_modules(&Kernel::build_checked()?)?;
+    check(test().args(["--", "--include-ignored"]).args(&args.filters))?;
+
+    let filters =
+        if args.filters.is_empty() { &SHIM_SCENARIOS.map(String::from)[..] } else { &args.filters };
     check(
-        cargo()
-            .args(["test", "--workspace", "--no-fail-fast", "--", "--include-ignored"])
-            .args(&args.filters),
+        test()
+            .env("LAB_CHECKED", "1")
+            .args(["--test", "scenarios", "--", "--ignored", "--skip", "slow::"])
+            .args(filters),
     )
 }

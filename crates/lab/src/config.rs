@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::build::Lending;
+
 /// The most CPUs that either machine is given.
 pub const MAX_CPUS: u8 = 8;
 
@@ -24,6 +26,10 @@ pub struct Config {
     pub cpus: u8,
     /// Load KVM without the shim.
     pub stock: bool,
+    /// Leave out the patch that lets the shim share the PMU with host perf. Stock KVM implies it.
+    pub exclusive: bool,
+    /// Build the host's kernel with lockdep, atomic-sleep checks and full preemption.
+    pub checked: bool,
     /// Files and folders to put, by their last name, in the folder where commands run.
     pub copy: Vec<PathBuf>,
     /// The Intel PMU's counters: `skylake` or `icelake`.
@@ -40,10 +46,18 @@ impl Default for Config {
             vendor: Vendor::Intel,
             cpus: 1,
             stock: false,
+            exclusive: false,
+            checked: false,
             copy: Vec::new(),
             pmu_shape: "skylake".into(),
             pmu_skid: 0,
             timeout: Duration::from_secs(900),
         }
+    }
+}
+
+impl Config {
+    pub(crate) fn lending(&self) -> Lending {
+        if self.stock || self.exclusive { Lending::Without } else { Lending::With }
     }
 }

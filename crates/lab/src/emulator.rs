@@ -98,7 +98,7 @@ impl Launch<'_> {
             .args(["-serial", "file:console.log", "-serial"])
             .arg(self.agent_tty)
             .args(["-initrd", "root.cpio", "-append", KERNEL_ARGUMENTS, "-kernel"])
-            .arg(self.kernel.vmlinux());
+            .arg(self.kernel.vmlinux(self.config.lending()));
         qemu
     }
 
@@ -129,7 +129,7 @@ impl Launch<'_> {
         fs::create_dir(&contents)?;
         fs::copy("/usr/lib/ISOLINUX/isolinux.bin", contents.join("isolinux.bin"))?;
         fs::copy("/usr/lib/syslinux/modules/bios/ldlinux.c32", contents.join("ldlinux.c32"))?;
-        fs::copy(self.kernel.bzimage(), contents.join("linux"))?;
+        fs::copy(self.kernel.bzimage(self.config.lending()), contents.join("linux"))?;
         let root = format!("initrdmem={ROOT_ADDRESS:#x},{}", self.root_size);
         let menu = format!("default linux {KERNEL_ARGUMENTS} {BOCHS_KERNEL_ARGUMENTS} {root}\n");
         fs::write(contents.join("isolinux.cfg"), menu)?;

@@ -56,7 +56,8 @@ impl Machine {
         ensure!((1..=MAX_CPUS).contains(&config.cpus), "the lab has from 1 to {MAX_CPUS} CPUs");
         let image = root_image::with_copied_files(config)?;
         build::install_packages()?;
-        let kernel = build::Kernel::build()?;
+        let kernel =
+            if config.checked { build::Kernel::build_checked() } else { build::Kernel::build() }?;
         let programs = build::Programs::build()?;
         let folder = tempfile::tempdir_in(build::cache_folder()?)?;
         let root_size =

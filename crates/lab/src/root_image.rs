@@ -9,7 +9,7 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, ensure};
 use guest_image::Image;
 
-use crate::build::{self, Kernel, Programs};
+use crate::build::{self, Kernel, Lending, Programs};
 use crate::{Config, Vendor};
 
 /// The host holds the archive and its unpacked files at once, and must leave room for guests.
@@ -64,9 +64,13 @@ pub fn write(
     image.add_program("/usr/bin/perf".as_ref())?;
     image.add_tree_at(&programs.vmm, "/lab/bin/vmm-passthrough".as_ref())?;
     image.add_tree_at(&programs.agent, "/lab/bin/lab-agent".as_ref())?;
-    image.add_tree_at(&kernel.vmlinux(), &Path::new(RUN_FOLDER).join(GUEST_KERNEL))?;
+    let guest = Kernel::build()?;
     image
-        .add_tree_at(&kernel.bzimage(), format!("/boot/vmlinuz-{}", kernel.release()?).as_ref())?;
+        .add_tree_at(&guest.vmlinux(Lending::Without), &Path::new(RUN_FOLDER).join(GUEST_KERNEL))?;
+    image.add_tree_at(
+        &guest.bzimage(Lending::Without),
+        format!("/boot/vmlinuz-{}", kernel.release()?).as_ref(),
+    )?;
 
     image.add_tree_at(&kernel.stock_modules(), "/lab/modules".as_ref())?;
     if !config.stock {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use vpmu_core::{Mode, Request};
+use vpmu_core::{EventFilter, Mode, Request};
 
 use crate::error::{Error, Result};
 
@@ -33,6 +33,8 @@ pub struct Config {
     pub serial: Option<Serial>,
     /// The guest's PMU.
     pub pmu: Request,
+    /// The events that the guest may count.
+    pub pmu_filter: Option<EventFilter>,
     /// A file for [`vpmu_core::Statistics`] as JSON, written however the guest ends.
     pub stats: Option<PathBuf>,
     /// A host program to run in the guest.
@@ -94,6 +96,7 @@ impl Default for Config {
             memory: 512 << 20,
             serial: None,
             pmu: Request::Exactly(Mode::Off),
+            pmu_filter: None,
             stats: None,
             command: None,
         }
@@ -112,6 +115,10 @@ impl Config {
                 self.cpus - 1
             ))
             .try_this("count vCPUs from 0, or raise boot="));
+        }
+        if self.pmu_filter.is_some() && self.pmu == Request::Exactly(Mode::Off) {
+            return Err(Error::new("there are no events to filter, as the guest has no PMU")
+                .try_this("add --pmu-passthrough, or a mode="));
         }
         if self.memory > MAX_MEMORY {
             return Err(Error::new("a guest cannot have more than 1 TiB of memory")

@@ -34,7 +34,7 @@ struct Availability {
 #[derive(Debug, Serialize)]
 struct Holder {
     kind: Owner,
-    /// Those with a perf event or a passthrough VM open, as far as this user may see.
+    /// Those with a perf event or a VM open, as far as this user may see.
     processes: Vec<Process>,
 }
 
@@ -68,8 +68,8 @@ impl Diagnosis {
         let kind = host.as_ref().map_or(Owner::Unknown, |host| host.owner);
         let processes = match kind {
             Owner::Nobody => Vec::new(),
-            Owner::Guests => processes_with_open(&["anon_inode:kvm-vpmu-stats"]),
-            Owner::HostPerf => {
+            Owner::Guests => processes_with_open(&["anon_inode:kvm-vm"]),
+            Owner::HostPerf | Owner::Shared => {
                 processes_with_open(&["anon_inode:[perf_event]", "anon_inode:kvm-vm"])
             }
             _ => processes_with_open(&["anon_inode:[perf_event]"]),
@@ -122,6 +122,7 @@ impl fmt::Display for Holder {
                 "perf events on the host, which may be those of a VM with an emulated PMU"
             }
             Owner::Guests => "VMs with passthrough",
+            Owner::Shared => "shared: host perf and guests take turns on each CPU",
             _ => "unknown without the shim",
         })?;
         self.processes

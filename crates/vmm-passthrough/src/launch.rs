@@ -25,6 +25,13 @@ use crate::{Config, Ending, Serial};
 /// runs, SIGHUP, SIGINT, SIGQUIT and SIGTERM are taken from the calling thread, and `SIGRTMIN` is
 /// used to stop vCPUs.
 pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result<Ending, Error> {
+    // The supervisor and the end of the run may both find the same thing to say.
+    let mut last_notice = String::new();
+    let mut notify = |notice: &str| {
+        if std::mem::replace(&mut last_notice, notice.into()) != notice {
+            notify(notice);
+        }
+    };
     config.validate()?;
     let kvm = open_kvm()?;
     let plan = HostPmu::probe(&kvm)?.plan(config.pmu)?;
@@ -50,6 +57,9 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result
     };
 
     let mut vm = Vm::new(&kvm, &plan, config.memory)?;
+    if let Some(filter) = &config.pmu_filter {
+        vm.pmu.set_filter(&vm.fd, filter)?;
+    }
     let entry = payload.load(&vm.memory)?;
     let vcpu_fds = vm.create_vcpus(&kvm, config.cpus)?;
     boot::long_mode::enter(&vcpu_fds[0], entry).cannot("set the boot vCPU's registers")?;
@@ -70,6 +80,7 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result
         devices: &devices,
         vcpus: &vcpus,
         pmu: &vm.pmu,
+        notify: &mut notify,
         input,
     }
     .run()?;

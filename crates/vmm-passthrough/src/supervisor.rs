@@ -71,6 +71,7 @@ pub struct Supervisor<'a> {
     pub devices: &'a Devices,
     pub vcpus: &'a Vcpus,
     pub pmu: &'a VmPmu,
+    pub notify: &'a mut dyn FnMut(&str),
     pub input: Input,
 }
 
@@ -172,8 +173,13 @@ impl Supervisor<'_> {
 
     /// KVM does not report a guest that halts for good. Asking the vCPUs would disturb a profile, so
     /// they are asked only after a whole interval without an exit.
-    fn check_progress(&self, started: Instant, exits: &mut u64) -> Result<()> {
-        let now = self.pmu.statistics()?.exits.total;
+    fn check_progress(&mut self, started: Instant, exits: &mut u64) -> Result<()> {
+        let statistics = self.pmu.statistics()?;
+        // A demotion is final and may be an attack, so it does not wait for the end of the VM.
+        if statistics.demotions.blocking + statistics.demotions.flooding > 0 {
+            statistics.warning().as_deref().map(&mut self.notify);
+        }
+        let now = statistics.exits.total;
         if std::mem::replace(exits, now) != now {
             self.vcpus.forget_survey();
         } else if self.vcpus.all_dormant() {

@@ -4,19 +4,24 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, KVMIO, kvm_enable_cap};
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, KVM_PMU_EVENT_ALLOW, KVM_PMU_EVENT_DENY, KVMIO,
+    kvm_enable_cap, kvm_pmu_event_filter,
+};
 use libc::{c_int, c_ulong};
 use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 
+use crate::filter::{KvmFilter, MAX_EVENTS};
 use crate::{Mode, Refusal};
 
 mod numbers {
     use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
 
-    use super::{KVMIO, kvm_enable_cap};
+    use super::{KVMIO, kvm_enable_cap, kvm_pmu_event_filter};
 
     ioctl_io_nr!(KVM_CHECK_EXTENSION, KVMIO, 0x03);
     ioctl_iow_nr!(KVM_ENABLE_CAP, KVMIO, 0xa3, kvm_enable_cap);
+    ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, kvm_pmu_event_filter);
     ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
     ioctl_io_nr!(KVM_VPMU_QUERY, KVMIO, 0xf8);
     ioctl_io_nr!(KVM_VPMU_GET_STATS_FD, KVMIO, 0xf9);
@@ -45,10 +50,13 @@ header_constants! {
     KVM_VPMU_REFUSED_NOT_PERMITTED = 8;
     KVM_VPMU_REFUSED_PMU_BUSY = 9;
     KVM_VPMU_REFUSED_NO_IRQCHIP = 10;
-    KVM_VPMU_REFUSED_TOO_LATE = 11;
+    KVM_VPMU_REFUSED_NOT_SHARED = 11;
+    KVM_VPMU_REFUSED_GUEST_FEATURES = 12;
     KVM_VPMU_OWNER_HOST = 1;
     KVM_VPMU_OWNER_GUESTS = 2;
-    KVM_VPMU_SWITCH_ON_PUT = 0;
+    KVM_VPMU_OWNER_SHARED = 3;
+    KVM_VPMU_SWITCH_NEVER = 0;
+    KVM_VPMU_SWITCH_ON_PUT = 1;
     KVM_VPMU_PMI_TRAPPED = 0;
     KVM_VPMU_PMI_DIRECT = 1;
     KVM_VPMU_SCOPE_GUEST = 0;
@@ -103,7 +111,8 @@ pub fn decode_refusal(code: u32, perfmon_version: u8) -> Option<Refusal> {
         KVM_VPMU_REFUSED_NOT_PERMITTED => Refusal::NotPermitted,
         KVM_VPMU_REFUSED_PMU_BUSY => Refusal::HeldByHostPerf,
         KVM_VPMU_REFUSED_NO_IRQCHIP => Refusal::NoIrqchip,
-        KVM_VPMU_REFUSED_TOO_LATE => Refusal::TooLate,
+        KVM_VPMU_REFUSED_NOT_SHARED => Refusal::NotShared,
+        KVM_VPMU_REFUSED_GUEST_FEATURES => Refusal::GuestFeatures,
         other => Refusal::Unknown(other),
     })
 }
@@ -122,12 +131,16 @@ pub fn query(kvm: &impl AsRawFd) -> io::Result<Info> {
     Ok(info)
 }
 
-/// Asks for a passthrough mode, and returns the shim's answer as a refusal code.
+/// Asks for any mode but off, and returns the shim's answer as a refusal code.
 pub fn enable(vm: &impl AsRawFd, mode: Mode) -> io::Result<u32> {
     let mut policy = Policy {
         size: size_field::<Policy>(),
         refusal: KVM_VPMU_ACCEPTED,
-        switch_point: KVM_VPMU_SWITCH_ON_PUT,
+        switch_point: if mode.is_passthrough() {
+            KVM_VPMU_SWITCH_ON_PUT
+        } else {
+            KVM_VPMU_SWITCH_NEVER
+        },
         pmi_delivery: if mode == Mode::Direct { KVM_VPMU_PMI_DIRECT } else { KVM_VPMU_PMI_TRAPPED },
         scope: KVM_VPMU_SCOPE_GUEST,
         flags: 0,
@@ -152,6 +165,21 @@ pub fn disable_pmu(vm: &impl AsRawFd) -> io::Result<()> {
     };
     // SAFETY: KVM only reads `request`, in which this capability has no addresses.
     checked(unsafe { ioctl_with_ref(vm, numbers::KVM_ENABLE_CAP(), &request) }).map(drop)
+}
+
+pub fn set_filter(vm: &impl AsRawFd, filter: &KvmFilter) -> io::Result<()> {
+    #[repr(C)]
+    struct WithEvents(kvm_pmu_event_filter, [u64; MAX_EVENTS]);
+
+    let mut request = WithEvents(kvm_pmu_event_filter::default(), [0; MAX_EVENTS]);
+    request.0.action = if filter.allows { KVM_PMU_EVENT_ALLOW } else { KVM_PMU_EVENT_DENY };
+    request.0.fixed_counter_bitmap = filter.fixed_counters;
+    for (slot, &code) in request.1.iter_mut().zip(&filter.codes) {
+        *slot = code.into();
+        request.0.nevents += 1;
+    }
+    // SAFETY: KVM only reads the header and the `nevents` events behind it.
+    checked(unsafe { ioctl_with_ref(vm, numbers::KVM_SET_PMU_EVENT_FILTER(), &request) }).map(drop)
 }
 
 pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {

@@ -29,7 +29,11 @@ pub enum Error {
 }
 
 fn attempt(mode: Mode) -> &'static str {
-    if mode.is_passthrough() { "pass the PMU through" } else { "emulate a PMU" }
+    match mode {
+        Mode::Off => "turn the PMU off",
+        Mode::Emulated => "emulate a PMU",
+        _ => "pass the PMU through",
+    }
 }
 
 impl Error {

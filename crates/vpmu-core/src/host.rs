@@ -78,6 +78,8 @@ pub enum Owner {
     HostPerf,
     /// VMs with passthrough.
     Guests,
+    /// Host perf and guests take turns on each CPU.
+    Shared,
     /// Only the shim could tell.
     Unknown,
 }
@@ -124,6 +126,7 @@ impl HostPmu {
         let watchdog = fs::read_to_string("/proc/sys/kernel/nmi_watchdog")
             .is_ok_and(|setting| setting.trim() == "1");
         let owner = match info.map(|info| info.owner) {
+            Some(abi::KVM_VPMU_OWNER_SHARED) => Owner::Shared,
             Some(abi::KVM_VPMU_OWNER_GUESTS) => Owner::Guests,
             Some(abi::KVM_VPMU_OWNER_HOST) | None if watchdog => Owner::NmiWatchdog,
             Some(abi::KVM_VPMU_OWNER_HOST) => Owner::HostPerf,

@@ -6,8 +6,7 @@ use crate::{Error, HostPmu, Mode, Owner, Refusal, Request, Vendor, abi};
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) mode: Mode,
-    pub(crate) kvm_has_pmu: bool,
-    pub(crate) perfmon_version: u8,
+    pub(crate) host: HostPmu,
     notice: Option<String>,
 }
 
@@ -60,12 +59,7 @@ impl HostPmu {
             Request::Passthrough => (Mode::Direct, &[Mode::Deferred]),
             Request::Auto => (Mode::Direct, &[Mode::Deferred, Mode::Emulated, Mode::Off]),
         };
-        let plan = |mode, notice| Plan {
-            mode,
-            kvm_has_pmu: self.kvm_has_pmu,
-            perfmon_version: self.cpu.perfmon_version,
-            notice,
-        };
+        let plan = |mode, notice| Plan { mode, host: self.clone(), notice };
 
         let Some(shortfall) = self.refusal(best) else {
             return Ok(plan(

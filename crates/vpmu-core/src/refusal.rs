@@ -47,9 +47,17 @@ pub enum Refusal {
     /// The VM has no in-kernel local APIC yet.
     #[error("the VM has no in-kernel irqchip")]
     NoIrqchip,
-    /// The VM has a vCPU or a mode already.
-    #[error("the VM already has a vCPU or a PMU mode")]
-    TooLate,
+    /// Emulation counts through host perf, which passthrough has shut out.
+    #[error(
+        "a running VM moves between emulation and passthrough only where the shim shares the PMU"
+    )]
+    NotShared,
+    /// The guest has been shown something that passthrough cannot provide.
+    #[error("the guest has been shown nested VMX, PEBS, LBR or perfmon v1")]
+    GuestFeatures,
+    /// Whether a guest has a PMU is in its CPUID, which cannot change.
+    #[error("a guest cannot gain or lose its PMU once it exists")]
+    FixedByCpuid,
     /// The shim gave a reason that this crate does not know, or does not know the mode.
     #[error("the shim and this program are of different versions (reason {0})")]
     Unknown(u32),
@@ -72,7 +80,9 @@ impl Refusal {
             Self::HeldByHostPerf => "stop the program that `vmm-passthrough doctor` names, or --pmu mode=emulated".into(),
             Self::HeldByGuests => "--pmu-passthrough, or stop those VMs".into(),
             Self::NoIrqchip => "call KVM_CREATE_IRQCHIP before Plan::enable".into(),
-            Self::TooLate => "call Plan::enable once, before KVM_CREATE_VCPU".into(),
+            Self::NotShared => "boot the host with perf-lend.patch, or restart the VM in that mode".into(),
+            Self::GuestFeatures => "start the VM with passthrough, which hides those".into(),
+            Self::FixedByCpuid => "restart the VM in that mode".into(),
             Self::Unknown(_) => "install the shim and this program from the same release".into(),
         }
     }

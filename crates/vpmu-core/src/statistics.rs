@@ -29,6 +29,10 @@ pub struct Statistics {
     pub pmu_switches: Switches,
     /// NMIs that the host sent itself, in case the guest had swallowed one.
     pub nmi_replays: u64,
+    /// Replays that the guest asked for, not counting those over its rate limit.
+    pub replay_requests: u64,
+    /// vCPUs that were moved from direct to deferred.
+    pub demotions: Demotions,
 }
 
 /// VM exits.
@@ -65,58 +69,90 @@ pub struct Switches {
     pub loads: u64,
     /// Out of it.
     pub saves: u64,
+    /// Loads that did not happen because the host was tracing, so that the guest counted nothing.
+    pub refused: u64,
+}
+
+/// Moves of a vCPU from direct to deferred, by what it did to the host's NMIs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Demotions {
+    /// It stayed in its NMI handler.
+    pub blocking: u64,
+    /// It took one PMI after another.
+    pub flooding: u64,
 }
 
 impl Statistics {
-    pub(crate) fn from_totals(mode: Mode, totals: &Totals) -> Self {
+    pub(crate) fn from_totals(mode: Mode, has_been_emulated: bool, totals: &Totals) -> Self {
         let count =
             |name: &str| totals.get(name).and_then(|values| values.first().copied()).unwrap_or(0);
-        let mut by_reason: BTreeMap<String, u64> = match totals.get("exit_reasons") {
-            Some(histogram) => histogram
-                .iter()
-                .enumerate()
-                .map(|(reason, &exits)| (vmx_name(reason), exits))
-                .collect(),
+        let histogram =
+            totals.get("exit_reasons").filter(|exits| exits.iter().any(|&exits| exits != 0));
+        let mut by_reason: BTreeMap<String, u64> = match histogram {
+            Some(exits) => {
+                exits.iter().enumerate().map(|(reason, &exits)| (vmx_name(reason), exits)).collect()
+            }
             None => {
-                let known =
-                    COUNTED_BY_KVM.map(|(counter, reason)| (reason.to_owned(), count(counter)));
-                let other =
-                    count("exits").saturating_sub(known.iter().map(|(_, exits)| exits).sum());
-                known.into_iter().chain([("other".to_owned(), other)]).collect()
+                COUNTED_BY_KVM.map(|(counter, reason)| (reason.to_owned(), count(counter))).into()
             }
         };
+        by_reason.insert("other".into(), count("exits").saturating_sub(by_reason.values().sum()));
         by_reason.retain(|_, exits| *exits != 0);
         let vetoes = Veto::ALL
             .iter()
             .map(|veto| (veto.name().to_owned(), count(&format!("veto_{}", veto.name()))));
+        let (trapped, reinjected) = (count("pmis_trapped"), count("pmis_reinjected"));
+        let emulated = if has_been_emulated {
+            count("nmi_injections").saturating_sub(trapped + reinjected)
+        } else {
+            count("pmis_emulated")
+        };
         Self {
             format_version: FORMAT_VERSION,
             mode,
             exits: Exits { total: by_reason.values().sum(), by_reason },
-            pmis: Pmis {
-                direct: count("pmis_direct"),
-                trapped: count("pmis_trapped"),
-                reinjected: count("pmis_reinjected"),
-                emulated: count(if mode == Mode::Emulated {
-                    "nmi_injections"
-                } else {
-                    "pmis_emulated"
-                }),
-            },
+            pmis: Pmis { direct: count("pmis_direct"), trapped, reinjected, emulated },
             entries_not_direct: vetoes.collect(),
-            pmu_switches: Switches { loads: count("loads"), saves: count("saves") },
+            pmu_switches: Switches {
+                loads: count("loads"),
+                saves: count("saves"),
+                refused: count("loads_refused"),
+            },
             nmi_replays: count("nmi_replays"),
+            replay_requests: count("replay_requests"),
+            demotions: Demotions {
+                blocking: count("demotions_for_blocking"),
+                flooding: count("demotions_for_flooding"),
+            },
         }
     }
 
-    /// A warning with its cause, if the mode is direct but most PMIs were trapped.
+    /// What the user must be told because the guest got less than its mode promises: one line with
+    /// the cause, for the gravest such thing.
     pub fn warning(&self) -> Option<String> {
+        let demoted =
+            |conduct| format!("a vCPU {conduct}, and was demoted from direct to deferred");
+        if self.pmu_switches.refused > 0 {
+            Some("the guest's counts are too low: it cannot have the PMU while the host traces with PT or BTS".into())
+        } else if self.demotions.blocking > 0 {
+            Some(demoted("kept NMIs blocked"))
+        } else if self.demotions.flooding > 0 {
+            Some(demoted("took more than 250,000 PMIs a second"))
+        } else {
+            self.warning_of_trapping()
+        }
+    }
+
+    fn warning_of_trapping(&self) -> Option<String> {
         if self.mode != Mode::Direct || self.pmis.trapped <= self.pmis.direct {
             return None;
         }
         // No PMI comes during an entry that has none armed, so that veto explains nothing.
-        let candidates = Veto::ALL.iter().filter(|&&veto| veto != Veto::PmiNotArmed);
-        let cause = match candidates.max_by_key(|veto| self.entries_not_direct.get(veto.name()))? {
+        let vetoed = |veto: &&Veto| self.entries_not_direct.get(veto.name()).copied().unwrap_or(0);
+        let candidates =
+            Veto::ALL.iter().filter(|veto| **veto != Veto::PmiNotArmed && vetoed(veto) > 0);
+        let cause = match candidates.max_by_key(vetoed)? {
             Veto::Lint1Unmasked => {
                 "a vCPU ran on a host CPU that takes the platform's NMIs; keep it off CPU 0 with \
                  --cpus affinity=..., or set kvm_intel.vpmu_ignore_lint1=1"
@@ -137,6 +173,7 @@ mod tests {
     fn statistics(mode: Mode, counters: &[(&str, u64)]) -> Statistics {
         Statistics::from_totals(
             mode,
+            mode == Mode::Emulated,
             &counters.iter().map(|&(name, value)| (name.to_owned(), vec![value])).collect(),
         )
     }

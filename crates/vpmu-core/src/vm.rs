@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use crate::binary_stats::{StatsFile, Totals};
-use crate::{Error, Mode, Plan, Statistics, abi, cpuid};
+use crate::{Error, EventFilter, HostPmu, Mode, Plan, Refusal, Statistics, abi, cpuid};
 
 /// A VM's PMU.
 ///
@@ -11,7 +11,9 @@ use crate::{Error, Mode, Plan, Statistics, abi, cpuid};
 /// with the VM.
 #[derive(Debug)]
 pub struct VmPmu {
+    host: HostPmu,
     mode: Mode,
+    has_been_emulated: bool,
     stats_files: Vec<StatsFile>,
 }
 
@@ -20,16 +22,14 @@ impl Plan {
     ///
     /// This can still be refused, as the PMU may have changed hands since the probe.
     pub fn enable(&self, vm: &impl AsRawFd) -> Result<VmPmu, Error> {
-        let mode = self.mode;
-        if mode.is_passthrough() {
-            let answer = abi::enable(vm, mode).map_err(Error::during("enable PMU passthrough"))?;
-            if let Some(refusal) = abi::decode_refusal(answer, self.perfmon_version) {
-                return Err(Error::Refused { mode, refusal });
-            }
-        } else if mode == Mode::Off && self.kvm_has_pmu {
+        let (host, mode) = (self.host.clone(), self.mode);
+        let mut pmu = VmPmu { host, mode, has_been_emulated: false, stats_files: Vec::new() };
+        if mode != Mode::Off {
+            pmu.change_mode(vm, mode)?;
+        } else if pmu.host.kvm_has_pmu {
             abi::disable_pmu(vm).map_err(Error::during("disable the VM's PMU"))?;
         }
-        Ok(VmPmu { mode, stats_files: Vec::new() })
+        Ok(pmu)
     }
 }
 
@@ -37,6 +37,34 @@ impl VmPmu {
     /// The VM's mode.
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Changes the mode of a VM, which may be running, and loses no count. Each vCPU follows before
+    /// it next enters the guest. Asking for direct again lifts a demotion.
+    ///
+    /// Off cannot be entered or left. Emulated can where the host [shares](crate::Owner::Shared)
+    /// its PMU, if the VM began with passthrough.
+    pub fn change_mode(&mut self, vm: &impl AsRawFd, mode: Mode) -> Result<(), Error> {
+        let refusal = if (mode == Mode::Off) != (self.mode == Mode::Off) {
+            Some(Refusal::FixedByCpuid)
+        } else if mode != Mode::Off && self.host.shim.is_some() {
+            // Emulation is asked for too, or the host's default mode would apply.
+            let answer = abi::enable(vm, mode).map_err(Error::during("set the PMU's mode"))?;
+            abi::decode_refusal(answer, self.host.cpu.perfmon_version)
+        } else {
+            self.host.refusal(mode)
+        };
+        if let Some(refusal) = refusal {
+            return Err(Error::Refused { mode, refusal });
+        }
+        self.mode = mode;
+        self.has_been_emulated |= mode == Mode::Emulated;
+        Ok(())
+    }
+
+    /// Limits what the guest can count, at any time. The administrator's filter holds as well.
+    pub fn set_filter(&self, vm: &impl AsRawFd, filter: &EventFilter) -> Result<(), Error> {
+        abi::set_filter(vm, &filter.for_kvm()).map_err(Error::during("set the event filter"))
     }
 
     /// Takes EAX, EBX, ECX and EDX of an entry from `KVM_GET_SUPPORTED_CPUID`, and returns what the
@@ -47,14 +75,12 @@ impl VmPmu {
 
     /// Includes a vCPU in the statistics. Call it before the vCPU runs. It needs Linux 5.14.
     pub fn add_vcpu(&mut self, vcpu: &impl AsRawFd) -> Result<(), Error> {
-        let file = if self.mode.is_passthrough() {
-            abi::shim_stats_file(vcpu)
-        } else {
-            abi::kvm_stats_file(vcpu)
-        };
-        self.stats_files.push(
-            file.and_then(StatsFile::new).map_err(Error::during("open a vCPU's statistics"))?,
-        );
+        let shims = self.host.shim.is_some().then(|| abi::shim_stats_file(vcpu));
+        for file in [abi::kvm_stats_file(vcpu)].into_iter().chain(shims) {
+            self.stats_files.push(
+                file.and_then(StatsFile::new).map_err(Error::during("open a vCPU's statistics"))?,
+            );
+        }
         Ok(())
     }
 
@@ -64,6 +90,6 @@ impl VmPmu {
         for file in &self.stats_files {
             file.add_to(&mut totals).map_err(Error::during("read a vCPU's statistics"))?;
         }
-        Ok(Statistics::from_totals(self.mode, &totals))
+        Ok(Statistics::from_totals(self.mode, self.has_been_emulated, &totals))
     }
 }

@@ -23,6 +23,9 @@
 /* Perfmon v4's, which the kernel's headers lack. */
 #define VPMU_MSR_GLOBAL_STATUS_SET	0x391
 
+/* Perfmon v5 has one more than KVM shows. */
+#define VPMU_MAX_FIXED_COUNTERS		4
+
 #define VPMU_NR_EXIT_REASONS		96
 
 struct vpmu_stats {
@@ -34,7 +37,28 @@ struct vpmu_stats {
 	u64 pmis_emulated;
 	u64 loads;
 	u64 saves;
+	u64 loads_refused;
 	u64 nmi_replays;
+	u64 replay_requests;
+	u64 demotions_for_blocking;
+	u64 demotions_for_flooding;
+};
+
+/* Written under kvm->lock. */
+struct vpmu_vm {
+	u8 mode;
+	/* User space chose the mode, as opposed to the host's default. */
+	bool asked;
+	bool holds_pmu;
+};
+
+/* How a vCPU in direct mode has treated NMIs, as of the last replay. */
+struct vpmu_conduct {
+	ktime_t judged_at;
+	u64 pmis_direct;
+	u32 strikes;
+	bool blocks_nmis;
+	ktime_t requested_replay_at;
 };
 
 struct vpmu_vcpu {
@@ -43,7 +67,11 @@ struct vpmu_vcpu {
 	/* What the VMCS will load into GLOBAL_CTRL. */
 	u64 entry_global_ctrl;
 
+	/* The VM's, unless this vCPU is demoted or @unfit. */
 	u8 mode;
+	bool mode_is_stale;
+	/* The guest has been shown something that passthrough cannot provide. */
+	bool unfit;
 	/* The guest's registers are in this CPU's PMU. */
 	bool loaded;
 	/* The VMCS lets the guest at them.  It follows @loaded at each entry. */
@@ -65,6 +93,7 @@ struct vpmu_vcpu {
 	unsigned long on_branches;
 
 	struct irq_work kick;
+	struct vpmu_conduct conduct;
 	struct vpmu_stats stats;
 };
 
@@ -79,20 +108,34 @@ struct vpmu_hardware {
 
 extern struct vpmu_hardware vpmu_hardware;
 
-/* vpmu_abi.c: what user space may ask for, and who owns the PMU */
+/* The vCPU whose registers are in this CPU's PMU. */
+DECLARE_PER_CPU(struct kvm_vcpu *, vpmu_loaded_vcpu);
+
+/* vpmu_abi.c: what user space may ask for */
 void vpmu_init(bool virtual_nmis);
 void vpmu_exit(void);
 void vpmu_vm_destroy(struct kvm *kvm);
+void vpmu_vcpu_precreate(struct kvm *kvm);
 void vpmu_vcpu_create(struct kvm_vcpu *vcpu);
 void vpmu_vcpu_free(struct kvm_vcpu *vcpu);
 bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu);
 
+/* vpmu_owner.c: getting the PMU from host perf */
+void vpmu_owner_init(void);
+bool vpmu_shares_pmu(void);
+bool vpmu_take_pmu(void);
+void vpmu_release_pmu(void);
+void vpmu_describe_owner(struct kvm_vpmu_info *info);
+int vpmu_borrow_cpu(void (*reclaim)(void));
+void vpmu_return_cpu(void);
+
 /* vpmu_switch.c: moving the guest's registers in and out of the hardware */
 bool vpmu_is_passthrough_msr(u32 msr);
 void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu);
-void vpmu_before_entry(struct kvm_vcpu *vcpu);
+bool vpmu_before_entry(struct kvm_vcpu *vcpu);
 void vpmu_after_exit(struct kvm_vcpu *vcpu);
 void vpmu_put(struct kvm_vcpu *vcpu);
+void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu);
 
 /* vpmu_emulate.c: the accesses that still trap */
 void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr);
@@ -108,12 +151,31 @@ void vpmu_nmi_load(struct kvm_vcpu *vcpu);
 void vpmu_nmi_put(struct kvm_vcpu *vcpu);
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu);
 void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_nmi_leave(struct kvm_vcpu *vcpu);
+void vpmu_send_replay(void);
 void vpmu_lvtpc_written(struct kvm_vcpu *vcpu);
 void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu);
+
+/* vpmu_replay.c: the host's NMIs that a guest swallows */
+void vpmu_replay_init(void);
+void vpmu_replay_drain(void);
+void vpmu_schedule_replay(struct kvm_vcpu *vcpu);
+int vpmu_request_replay(struct kvm_vcpu *vcpu);
+
+/* vpmu_filter.c */
+bool vpmu_host_allows(struct kvm_pmc *pmc);
 
 /* vpmu_stats.c */
 int vpmu_get_stats_fd(struct kvm_vcpu *vcpu);
 
-#define to_vpmu(vcpu) (&to_vmx(vcpu)->vpmu)
+/* vmx.c */
+void vmx_stop_switching_perf_msrs(struct kvm_vcpu *vcpu);
+
+/* From perf-lend.patch, if the kernel has it. */
+int x86_pmu_lend(void (*reclaim)(void));
+void x86_pmu_return(void);
+
+#define to_vpmu(vcpu)	(&to_vmx(vcpu)->vpmu)
+#define to_vpmu_vm(kvm)	(&to_kvm_vmx(kvm)->vpmu)
 
 #endif /* __KVM_X86_VMX_VPMU_H */

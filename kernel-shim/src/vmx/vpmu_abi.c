@@ -1,13 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * PMU passthrough: what user space may ask for, and who owns the PMU.
+ * PMU passthrough: what user space may ask for.
  */
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/moduleparam.h>
 #include <linux/uaccess.h>
-
-#include <asm/nmi.h>
 
 #include "x86.h"
 #include "irq.h"
@@ -18,52 +16,57 @@
 struct vpmu_hardware vpmu_hardware __read_mostly;
 static bool vmx_setup_fits __read_mostly;
 
-static DEFINE_MUTEX(ownership_lock);
-static unsigned int nr_vms;
-
 static const char * const mode_names[KVM_VPMU_NR_MODES] = {
 	[KVM_VPMU_MODE_NONE]		= "none",
 	[KVM_VPMU_MODE_DEFERRED]	= "deferred",
 	[KVM_VPMU_MODE_DIRECT]		= "direct",
 };
 
-static u32 max_mode = KVM_VPMU_MODE_DEFERRED;
-
-static int set_max_mode(const char *name, const struct kernel_param *kp)
+static int set_mode_param(const char *name, const struct kernel_param *kp)
 {
 	u32 mode;
 
 	for (mode = 0; mode < ARRAY_SIZE(mode_names); mode++) {
 		if (mode_names[mode] && sysfs_streq(name, mode_names[mode])) {
-			WRITE_ONCE(max_mode, mode);
+			WRITE_ONCE(*(u32 *)kp->arg, mode);
 			return 0;
 		}
 	}
 	return -EINVAL;
 }
 
-static int get_max_mode(char *buffer, const struct kernel_param *kp)
+static int get_mode_param(char *buffer, const struct kernel_param *kp)
 {
-	return sysfs_emit(buffer, "%s\n", mode_names[READ_ONCE(max_mode)]);
+	return sysfs_emit(buffer, "%s\n", mode_names[READ_ONCE(*(u32 *)kp->arg)]);
 }
 
-static const struct kernel_param_ops max_mode_ops = {
-	.set = set_max_mode,
-	.get = get_max_mode,
+static const struct kernel_param_ops mode_param_ops = {
+	.set = set_mode_param,
+	.get = get_mode_param,
 };
-module_param_cb(vpmu_max_mode, &max_mode_ops, NULL, 0644);
-MODULE_PARM_DESC(vpmu_max_mode, "Most trusting PMU passthrough for new VMs: none, deferred, direct");
+
+static u32 max_mode = KVM_VPMU_MODE_DEFERRED;
+module_param_cb(vpmu_max_mode, &mode_param_ops, &max_mode, 0644);
+MODULE_PARM_DESC(vpmu_max_mode, "Most trusting PMU passthrough permitted: none, deferred, direct");
+
+static u32 default_mode = KVM_VPMU_MODE_NONE;
+module_param_cb(vpmu_default_mode, &mode_param_ops, &default_mode, 0644);
+MODULE_PARM_DESC(vpmu_default_mode, "PMU passthrough of VMs that ask for no mode");
 
 static u32 refusal_of_mode(u32 mode)
 {
-	if (mode == KVM_VPMU_MODE_NONE || !mode_names[mode])
+	if (mode >= ARRAY_SIZE(mode_names) || !mode_names[mode])
 		return KVM_VPMU_REFUSED_UNKNOWN_MODE;
+	if (mode == KVM_VPMU_MODE_NONE)
+		return KVM_VPMU_ACCEPTED;
 	if (cpu_feature_enabled(X86_FEATURE_HYBRID_CPU))
 		return KVM_VPMU_REFUSED_HYBRID;
 	if (!enable_pmu)
 		return KVM_VPMU_REFUSED_NO_PMU;
 	/* v4 brought GLOBAL_STATUS_SET; v6 has registers that we don't switch. */
-	if (vpmu_hardware.version < 4 || vpmu_hardware.version > 5)
+	if (vpmu_hardware.version < 4 || vpmu_hardware.version > 5 ||
+	    vpmu_hardware.nr_gp > KVM_MAX_NR_INTEL_GP_COUNTERS ||
+	    vpmu_hardware.nr_fixed > VPMU_MAX_FIXED_COUNTERS)
 		return KVM_VPMU_REFUSED_VERSION;
 	if (!vpmu_hardware.full_width)
 		return KVM_VPMU_REFUSED_NO_FULL_WIDTH;
@@ -75,74 +78,6 @@ static u32 refusal_of_mode(u32 mode)
 	if (mode > READ_ONCE(max_mode))
 		return KVM_VPMU_REFUSED_NOT_PERMITTED;
 	return KVM_VPMU_ACCEPTED;
-}
-
-static void release_selectors(u32 count)
-{
-	while (count--)
-		release_evntsel_nmi(MSR_ARCH_PERFMON_EVENTSEL0 + count);
-}
-
-/*
- * Perf reserves every selector while it has any event on the core PMU, on any
- * CPU.  So this fails while such an event exists, and for as long as it holds,
- * new ones fail with EBUSY.
- */
-static bool reserve_selectors(void)
-{
-	u32 i;
-
-	lockdep_assert_held(&ownership_lock);
-
-	for (i = 0; i < vpmu_hardware.nr_gp; i++) {
-		if (!reserve_evntsel_nmi(MSR_ARCH_PERFMON_EVENTSEL0 + i)) {
-			release_selectors(i);
-			return false;
-		}
-	}
-	return true;
-}
-
-static bool take_pmu(void)
-{
-	guard(mutex)(&ownership_lock);
-
-	if (!nr_vms) {
-		if (!reserve_selectors())
-			return false;
-		if (vpmu_nmi_start()) {
-			release_selectors(vpmu_hardware.nr_gp);
-			return false;
-		}
-	}
-	nr_vms++;
-	return true;
-}
-
-void vpmu_vm_destroy(struct kvm *kvm)
-{
-	if (!to_kvm_vmx(kvm)->vpmu_mode)
-		return;
-
-	mutex_lock(&ownership_lock);
-	if (!--nr_vms) {
-		vpmu_nmi_stop();
-		release_selectors(vpmu_hardware.nr_gp);
-	}
-	mutex_unlock(&ownership_lock);
-}
-
-static void describe_ownership(struct kvm_vpmu_info *info)
-{
-	guard(mutex)(&ownership_lock);
-
-	info->nr_vms = nr_vms;
-	if (nr_vms)
-		info->owner = KVM_VPMU_OWNER_GUESTS;
-	else if (reserve_selectors())
-		release_selectors(vpmu_hardware.nr_gp);
-	else
-		info->owner = KVM_VPMU_OWNER_HOST;
 }
 
 static int vpmu_query(struct kvm_vpmu_info __user *argp)
@@ -160,48 +95,75 @@ static int vpmu_query(struct kvm_vpmu_info __user *argp)
 		return -EINVAL;
 
 	info.size = min_t(u32, size, sizeof(info));
-	describe_ownership(&info);
+	vpmu_describe_owner(&info);
 	for (mode = 0; mode < KVM_VPMU_NR_MODES; mode++)
 		info.refusals[mode] = refusal_of_mode(mode);
 
 	return copy_to_user(argp, &info, info.size) ? -EFAULT : 0;
 }
 
+/* Returns KVM_VPMU_NR_MODES for a policy that is no mode's. */
 static u32 mode_of_policy(const struct kvm_vpmu_policy *policy)
 {
-	if (policy->switch_point != KVM_VPMU_SWITCH_ON_PUT ||
-	    policy->scope != KVM_VPMU_SCOPE_GUEST || policy->flags)
-		return KVM_VPMU_MODE_NONE;
+	bool direct = policy->pmi_delivery == KVM_VPMU_PMI_DIRECT;
 
-	switch (policy->pmi_delivery) {
-	case KVM_VPMU_PMI_TRAPPED:
-		return KVM_VPMU_MODE_DEFERRED;
-	case KVM_VPMU_PMI_DIRECT:
-		return KVM_VPMU_MODE_DIRECT;
-	default:
+	if (policy->scope != KVM_VPMU_SCOPE_GUEST || policy->flags ||
+	    (!direct && policy->pmi_delivery != KVM_VPMU_PMI_TRAPPED))
+		return KVM_VPMU_NR_MODES;
+
+	if (policy->switch_point == KVM_VPMU_SWITCH_ON_PUT)
+		return direct ? KVM_VPMU_MODE_DIRECT : KVM_VPMU_MODE_DEFERRED;
+	if (policy->switch_point == KVM_VPMU_SWITCH_NEVER && !direct)
 		return KVM_VPMU_MODE_NONE;
-	}
+	return KVM_VPMU_NR_MODES;
 }
 
-static u32 set_vm_mode(struct kvm *kvm, u32 mode)
+static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 {
-	struct kvm_vmx *kvm_vmx = to_kvm_vmx(kvm);
-	u32 refusal = refusal_of_mode(mode);
+	struct vpmu_vm *vm = to_vpmu_vm(kvm);
+	struct kvm_vcpu *vcpu;
+	unsigned long i;
 
-	guard(mutex)(&kvm->lock);
+	/* Emulation counts through perf, so only a shared PMU can serve both. */
+	if (!mode != !vm->mode && (kvm->created_vcpus || vm->holds_pmu) && !vpmu_shares_pmu())
+		return KVM_VPMU_REFUSED_NOT_SHARED;
+	if (!mode)
+		return KVM_VPMU_ACCEPTED;
 
-	if (refusal)
-		return refusal;
-	if (kvm->created_vcpus || kvm_vmx->vpmu_mode)
-		return KVM_VPMU_REFUSED_TOO_LATE;
 	if (!kvm->arch.enable_pmu)
 		return KVM_VPMU_REFUSED_NO_PMU;
 	if (!irqchip_in_kernel(kvm))
 		return KVM_VPMU_REFUSED_NO_IRQCHIP;
-	if (!take_pmu())
-		return KVM_VPMU_REFUSED_PMU_BUSY;
+	kvm_for_each_vcpu(i, vcpu, kvm) {
+		if (READ_ONCE(to_vpmu(vcpu)->unfit))
+			return KVM_VPMU_REFUSED_GUEST_FEATURES;
+	}
+	return KVM_VPMU_ACCEPTED;
+}
 
-	kvm_vmx->vpmu_mode = mode;
+static u32 set_vm_mode(struct kvm *kvm, u32 mode)
+{
+	u32 refusal = refusal_of_mode(mode) ?: refusal_of_vm(kvm, mode);
+	struct vpmu_vm *vm = to_vpmu_vm(kvm);
+	struct kvm_vcpu *vcpu;
+	unsigned long i;
+
+	lockdep_assert_held(&kvm->lock);
+
+	if (refusal)
+		return refusal;
+	if (mode && !vm->holds_pmu) {
+		if (!vpmu_take_pmu())
+			return KVM_VPMU_REFUSED_PMU_BUSY;
+		vm->holds_pmu = true;
+	}
+
+	WRITE_ONCE(vm->mode, mode);
+	kvm_for_each_vcpu(i, vcpu, kvm) {
+		/* After the mode.  Pairs with the xchg() in vpmu_reprogram(). */
+		smp_store_release(&to_vpmu(vcpu)->mode_is_stale, true);
+	}
+	kvm_make_all_cpus_request(kvm, KVM_REQ_PMU);
 	return KVM_VPMU_ACCEPTED;
 }
 
@@ -220,62 +182,91 @@ static int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 	if (r)
 		return r;
 
+	mutex_lock(&kvm->lock);
 	refusal = set_vm_mode(kvm, mode_of_policy(&policy));
+	if (!refusal)
+		WRITE_ONCE(to_vpmu_vm(kvm)->asked, true);
+	mutex_unlock(&kvm->lock);
+
 	if (!refusal)
 		return 0;
 	return put_user(refusal, &argp->refusal) ?: -EPERM;
 }
 
-void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
+void vpmu_vm_destroy(struct kvm *kvm)
 {
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	if (to_vpmu_vm(kvm)->holds_pmu)
+		vpmu_release_pmu();
+}
 
-	vpmu->mode = to_kvm_vmx(vcpu->kvm)->vpmu_mode;
-	if (!vpmu->mode)
+/* By its first vCPU, a VM has had its chance to ask for a mode. */
+void vpmu_vcpu_precreate(struct kvm *kvm)
+{
+	u32 mode = min(READ_ONCE(default_mode), READ_ONCE(max_mode));
+	u32 refusal;
+
+	if (!mode || kvm->created_vcpus || to_vpmu_vm(kvm)->asked || !kvm->arch.enable_pmu)
 		return;
 
-	/* KVM provides PEBS and LBR through host perf, which is shut out. */
-	vcpu->arch.perf_capabilities &= PMU_CAP_FW_WRITES;
+	refusal = set_vm_mode(kvm, mode);
+	if (refusal)
+		pr_info_ratelimited("a VM's PMU stays emulated: refusal %u\n", refusal);
+}
+
+void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
+{
+	/* KVM provides PEBS and LBR through host perf, which passthrough bypasses. */
+	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode))
+		vcpu->arch.perf_capabilities &= PMU_CAP_FW_WRITES;
 	vpmu_nmi_vcpu_init(vcpu);
 }
 
 void vpmu_vcpu_free(struct kvm_vcpu *vcpu)
 {
-	if (to_vpmu(vcpu)->mode)
-		irq_work_sync(&to_vpmu(vcpu)->kick);
+	irq_work_sync(&to_vpmu(vcpu)->kick);
 }
 
-/* Checks what user space set up after it chose passthrough. */
-bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu)
+static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
 {
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
+
+	if (guest_cpuid_has(vcpu, X86_FEATURE_VMX) || vmx->nested.vmxon || vmx->nested.smm.vmxon)
+		return "nested VMX";
+	if (vcpu->arch.perf_capabilities & ~PMU_CAP_FW_WRITES)
+		return "PEBS or LBR in PERF_CAPABILITIES";
+	if (vcpu_to_pmu(vcpu)->version == 1)
+		return "perfmon v1";
+	return NULL;
+}
+
+/* Checks what user space has set up, none of which can change once the vCPU has run. */
+bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vm *vm = to_vpmu_vm(vcpu->kvm);
 	const char *obstacle;
 
-	/* None of this can change once the vCPU has run. */
-	if (!vmx->vpmu.mode || kvm_vcpu_has_run(vcpu))
+	if (kvm_vcpu_has_run(vcpu))
 		return true;
 
-	if (guest_cpuid_has(vcpu, X86_FEATURE_VMX) ||
-	    vmx->nested.vmxon || vmx->nested.smm.vmxon) {
-		obstacle = "nested VMX";
-	} else if (vcpu->arch.perf_capabilities & ~PMU_CAP_FW_WRITES) {
-		obstacle = "PEBS or LBR in PERF_CAPABILITIES";
-	} else if (vcpu_to_pmu(vcpu)->version == 1) {
-		obstacle = "perfmon v1, which has no GLOBAL_CTRL";
-	} else {
-		/* Setting CPUID resets the PMU without a word to us. */
-		kvm_make_request(KVM_REQ_PMU, vcpu);
-		return true;
-	}
+	obstacle = obstacle_to_passthrough(vcpu);
+	WRITE_ONCE(to_vpmu(vcpu)->unfit, !!obstacle);
+	WRITE_ONCE(to_vpmu(vcpu)->mode_is_stale, true);
+	kvm_make_request(KVM_REQ_PMU, vcpu);
 
-	pr_info_ratelimited("PMU passthrough cannot run a vCPU with %s\n", obstacle);
-	return false;
+	if (!obstacle || !READ_ONCE(vm->mode))
+		return true;
+
+	/* A VMM that never asked for passthrough must not fail for want of it. */
+	pr_info_ratelimited("no PMU passthrough for a vCPU with %s\n", obstacle);
+	return !READ_ONCE(vm->asked);
 }
 
 static const struct kvm_vpmu_ops vpmu_ops = {
 	.query = vpmu_query,
 	.enable = vpmu_enable,
 	.get_stats_fd = vpmu_get_stats_fd,
+	.request_replay = vpmu_request_replay,
+	.host_allows = vpmu_host_allows,
 	.prepare_access = vpmu_prepare_access,
 	.lvtpc_written = vpmu_lvtpc_written,
 	.reprogram = vpmu_reprogram,
@@ -305,6 +296,8 @@ void __init vpmu_init(bool virtual_nmis)
 			 cpu_has_load_perf_global_ctrl() &&
 			 !kvm_is_using_evmcs() && !vmx_pt_mode_is_host_guest();
 
+	vpmu_owner_init();
+	vpmu_replay_init();
 	kvm_vpmu_set_ops(&vpmu_ops);
 }
 

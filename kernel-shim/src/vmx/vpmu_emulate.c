@@ -85,16 +85,12 @@ static void program_fixed_ctrl(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
 	vpmu->fixed_ctrl = fixed_ctrl;
 }
 
-/* Serves KVM_REQ_PMU: a selector or the event filter has changed. */
-bool vpmu_reprogram(struct kvm_vcpu *vcpu)
+static void program_counters(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	unsigned long flags;
 	u32 i;
-
-	if (!vpmu->mode)
-		return false;
 
 	local_irq_save(flags);
 	vpmu->enabled = 0;
@@ -106,8 +102,19 @@ bool vpmu_reprogram(struct kvm_vcpu *vcpu)
 		program_selector(vpmu, &pmu->gp_counters[i]);
 	program_fixed_ctrl(vpmu, pmu);
 	local_irq_restore(flags);
+}
 
-	return true;
+/* Serves KVM_REQ_PMU: a selector, the event filter or the VM's mode has changed. */
+bool vpmu_reprogram(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (unlikely(READ_ONCE(vpmu->mode_is_stale)) && xchg(&vpmu->mode_is_stale, false))
+		vpmu_follow_vm_mode(vcpu);
+
+	if (vpmu->mode)
+		program_counters(vcpu);
+	return vpmu->mode;
 }
 
 /* Adds one to a counter, wherever it is.  Returns true if it wrapped. */
@@ -176,7 +183,11 @@ static bool write_msr_irqoff(struct kvm_vcpu *vcpu, u32 msr, u64 data)
 	if (kvm_set_msr_with_filter(vcpu, msr, data))
 		return false;
 	if (kvm_check_request(KVM_REQ_PMU, vcpu))
-		vpmu_reprogram(vcpu);
+		program_counters(vcpu);
+
+	/* That may have taken the request for a change of mode, which sleeps. */
+	if (unlikely(READ_ONCE(to_vpmu(vcpu)->mode_is_stale)))
+		kvm_make_request(KVM_REQ_PMU, vcpu);
 	return true;
 }
 

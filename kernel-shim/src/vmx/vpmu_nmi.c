@@ -11,7 +11,6 @@
  * The decisions are tables in vpmu_rules.h.  This file gathers facts and acts.
  */
 #include <linux/delay.h>
-#include <linux/hrtimer.h>
 #include <linux/moduleparam.h>
 
 #include <asm/apic.h>
@@ -30,24 +29,14 @@
 #define MAX_SKID_US		20
 #define MAX_SELF_NMI_US		1000
 
-#define MIN_REPLAY_MS		1U
-#define MAX_REPLAY_MS		100U
-
 static bool __read_mostly ignore_lint1;
 module_param_named(vpmu_ignore_lint1, ignore_lint1, bool, 0644);
 MODULE_PARM_DESC(vpmu_ignore_lint1, "Deliver PMIs directly even where LINT1's NMIs may be lost");
-
-static unsigned int __read_mostly replay_ms = 10;
-module_param_named(vpmu_replay_ms, replay_ms, uint, 0644);
-MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
 
 struct nmi_state {
 	/* The vCPU that LVTPC is unmasked for, until its PMI is accounted for. */
 	struct kvm_vcpu *armed;
 	u32 host_lvtpc;
-
-	struct hrtimer replay_timer;
-	bool replay_due;
 	bool replay_sent;
 };
 
@@ -221,45 +210,22 @@ void vpmu_nmi_put(struct kvm_vcpu *vcpu)
 	apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));
 }
 
-/*
- * With NMI exiting off, the guest gets the host's NMIs too, and need not tell.
- * But the sender of an NMI leaves word of what it wants, in a mask or a status
- * register, and every NMI_LOCAL handler checks for its own on every NMI.  So one
- * more NMI, taken in the host, stands in for all that were swallowed.
- */
-static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
+/* Has this CPU take an NMI, in the host, before this returns. */
+void vpmu_send_replay(void)
 {
-	struct nmi_state *state = container_of(timer, struct nmi_state, replay_timer);
 	int waited;
 
-	WRITE_ONCE(state->replay_due, false);
-
-	/* Even a pinned timer moves when its CPU goes offline. */
-	if (state != this_cpu_ptr(&nmi_state))
-		return HRTIMER_NORESTART;
+	lockdep_assert_irqs_disabled();
 
 	/* Or a PMI that the guest is still handling would be raised again. */
 	notice_direct_pmi();
 
-	WRITE_ONCE(state->replay_sent, true);
+	this_cpu_write(nmi_state.replay_sent, true);
 	apic->send_IPI_mask(cpumask_of(smp_processor_id()), NMI_VECTOR);
 
 	/* It must arrive before the next entry, or the guest gets this one too. */
-	for (waited = 0; waited < MAX_SELF_NMI_US && READ_ONCE(state->replay_sent); waited++)
+	for (waited = 0; waited < MAX_SELF_NMI_US && this_cpu_read(nmi_state.replay_sent); waited++)
 		udelay(1);
-
-	return HRTIMER_NORESTART;
-}
-
-/* The timer's interrupt exits whatever the guest does, so the delay is a bound. */
-static void schedule_replay(struct vpmu_vcpu *vpmu)
-{
-	u32 delay_ms = clamp(READ_ONCE(replay_ms), MIN_REPLAY_MS, MAX_REPLAY_MS);
-
-	this_cpu_write(nmi_state.replay_due, true);
-	hrtimer_start(this_cpu_ptr(&nmi_state.replay_timer), ms_to_ktime(delay_ms),
-		      HRTIMER_MODE_REL_PINNED_HARD);
-	vpmu->stats.nmi_replays++;
 }
 
 static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
@@ -328,8 +294,7 @@ void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
 		pin_controls_clearbit(vmx, NMI_CONTROLS);
 		/* The guest can now come to block NMIs without KVM injecting one. */
 		vmx->loaded_vmcs->nmi_known_unmasked = false;
-		if (!this_cpu_read(nmi_state.replay_due))
-			schedule_replay(vpmu);
+		vpmu_schedule_replay(vcpu);
 	} else if (vpmu->direct) {
 		pin_controls_setbit(vmx, NMI_CONTROLS);
 	}
@@ -342,9 +307,29 @@ void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
  */
 void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu)
 {
-	if (!to_vmx(vcpu)->fail &&
-	    vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI)
+	bool blocked = !to_vmx(vcpu)->fail &&
+		       vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI;
+
+	if (blocked)
 		iret_to_self();
+	to_vpmu(vcpu)->conduct.blocks_nmis = blocked;
+}
+
+/* Hands NMIs and LVTPC back to stock KVM. */
+void vpmu_nmi_leave(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	u32 *guest_lvtpc = vcpu->arch.apic->regs + APIC_LVTPC;
+
+	if (vpmu->direct)
+		pin_controls_setbit(to_vmx(vcpu), NMI_CONTROLS);
+
+	/* A PMI that waits to be injected will set the mask itself. */
+	if (vpmu->pmi_in_service && !kvm_test_request(KVM_REQ_PMI, vcpu))
+		*guest_lvtpc |= APIC_LVT_MASKED;
+
+	vpmu->direct = false;
+	vpmu->pmi_in_service = false;
 }
 
 void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)
@@ -354,25 +339,10 @@ void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)
 
 int vpmu_nmi_start(void)
 {
-	int cpu;
-
-	for_each_possible_cpu(cpu) {
-		struct hrtimer *timer = per_cpu_ptr(&nmi_state.replay_timer, cpu);
-
-		hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
-		timer->function = replay_nmis;
-	}
 	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, 0, NMI_HANDLER_NAME);
 }
 
 void vpmu_nmi_stop(void)
 {
-	int cpu;
-
-	/* The last direct entry is owed its replay too, so let the timers run out. */
-	for_each_possible_cpu(cpu) {
-		while (hrtimer_active(per_cpu_ptr(&nmi_state.replay_timer, cpu)))
-			fsleep(USEC_PER_MSEC);
-	}
 	unregister_nmi_handler(NMI_LOCAL, NMI_HANDLER_NAME);
 }

@@ -29,7 +29,11 @@ static const struct kvm_stats_desc descriptors[] = {
 	COUNTER(pmis_emulated),
 	COUNTER(loads),
 	COUNTER(saves),
+	COUNTER(loads_refused),
 	COUNTER(nmi_replays),
+	COUNTER(replay_requests),
+	COUNTER(demotions_for_blocking),
+	COUNTER(demotions_for_flooding),
 };
 
 static const struct kvm_stats_header header = {
@@ -67,9 +71,6 @@ int vpmu_get_stats_fd(struct kvm_vcpu *vcpu)
 {
 	struct file *file;
 	int fd;
-
-	if (!to_vpmu(vcpu)->mode)
-		return -EINVAL;
 
 	fd = get_unused_fd_flags(O_CLOEXEC);
 	if (fd < 0)

@@ -3,19 +3,50 @@
  * PMU passthrough: moving the guest's registers in and out of the hardware.
  *
  * Only GLOBAL_CTRL changes hands on a VM exit.  That is enough to stop every
- * counter, and nothing else on the host uses the PMU before the vCPU is put.
+ * counter.  The rest waits until the vCPU is put, or host perf wants the PMU.
  */
 #include "x86.h"
 #include "pmu.h"
 #include "vmx.h"
 
-/* Perf has no events, but it trusts these to stay as it left them. */
+/* Perf trusts these to stay as it left them. */
 struct host_registers {
 	u64 global_ctrl;
 	u64 fixed_ctrl;
+	/* Zero, unless it has events on this CPU. */
+	struct {
+		u64 gp[KVM_MAX_NR_INTEL_GP_COUNTERS];
+		u64 selectors[KVM_MAX_NR_INTEL_GP_COUNTERS];
+		u64 fixed[VPMU_MAX_FIXED_COUNTERS];
+		u64 metrics;
+	} events;
 };
 
 static DEFINE_PER_CPU(struct host_registers, host_registers);
+DEFINE_PER_CPU(struct kvm_vcpu *, vpmu_loaded_vcpu);
+
+static void vpmu_reclaim(void);
+
+static void save_host_events(struct host_registers *host)
+{
+	u32 i;
+
+	for (i = 0; i < vpmu_hardware.nr_gp; i++) {
+		rdpmcl(i, host->events.gp[i]);
+		rdmsrl(MSR_P6_EVNTSEL0 + i, host->events.selectors[i]);
+	}
+	for (i = 0; i < vpmu_hardware.nr_fixed; i++)
+		rdpmcl(INTEL_PMC_FIXED_RDPMC_BASE | i, host->events.fixed[i]);
+	if (vpmu_hardware.metrics)
+		rdmsrl(MSR_PERF_METRICS, host->events.metrics);
+}
+
+/* Most registers are zero on both sides, and a WRMSR is dear. */
+static void replace_msr(u32 msr, u64 old, u64 new)
+{
+	if (old != new)
+		wrmsrl(msr, new);
+}
 
 static u64 take_global_status(void)
 {
@@ -37,9 +68,21 @@ static void vpmu_load(struct kvm_vcpu *vcpu)
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	u64 overflows = pmu->global_status & ~pmu->global_ctrl_rsvd;
+	int host_events;
 	u32 i;
 
 	lockdep_assert_irqs_disabled();
+
+	/* Without the hardware the guest still runs, and counts nothing. */
+	host_events = vpmu_borrow_cpu(vpmu_reclaim);
+	if (host_events < 0) {
+		vpmu->stats.loads_refused++;
+		return;
+	}
+	if (host_events)
+		save_host_events(host);
+	else
+		memset(&host->events, 0, sizeof(host->events));
 
 	rdmsrl(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl);
 	wrmsrl(MSR_CORE_PERF_GLOBAL_CTRL, 0);
@@ -67,6 +110,7 @@ static void vpmu_load(struct kvm_vcpu *vcpu)
 	rdmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl);
 	wrmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, vpmu->fixed_ctrl);
 
+	this_cpu_write(vpmu_loaded_vcpu, vcpu);
 	vpmu->loaded = true;
 	vpmu->stats.loads++;
 }
@@ -86,33 +130,51 @@ static void vpmu_save(struct kvm_vcpu *vcpu)
 
 	pmu->global_status = take_global_status() & ~pmu->global_ctrl_rsvd;
 
-	for (i = 0; i < pmu->nr_arch_gp_counters; i++) {
-		rdpmcl(i, pmu->gp_counters[i].counter);
-		if (pmu->gp_counters[i].counter)
-			wrmsrl(MSR_IA32_PMC0 + i, 0);
-		if (vpmu->selectors[i])
-			wrmsrl(MSR_P6_EVNTSEL0 + i, 0);
+	for (i = 0; i < vpmu_hardware.nr_gp; i++) {
+		u64 count = 0, selector = 0;
+
+		if (i < pmu->nr_arch_gp_counters) {
+			rdpmcl(i, count);
+			pmu->gp_counters[i].counter = count;
+			selector = vpmu->selectors[i];
+		}
+		replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);
+		replace_msr(MSR_P6_EVNTSEL0 + i, selector, host->events.selectors[i]);
 	}
 
-	for (i = 0; i < pmu->nr_arch_fixed_counters; i++) {
-		rdpmcl(INTEL_PMC_FIXED_RDPMC_BASE | i, pmu->fixed_counters[i].counter);
-		if (pmu->fixed_counters[i].counter)
-			wrmsrl(MSR_CORE_PERF_FIXED_CTR0 + i, 0);
+	for (i = 0; i < vpmu_hardware.nr_fixed; i++) {
+		u64 count = 0;
+
+		if (i < pmu->nr_arch_fixed_counters) {
+			rdpmcl(INTEL_PMC_FIXED_RDPMC_BASE | i, count);
+			pmu->fixed_counters[i].counter = count;
+		}
+		replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, count, host->events.fixed[i]);
 	}
+	replace_msr(MSR_PERF_METRICS, 0, host->events.metrics);
 
-	wrmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl);
-	wrmsrl(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl);
+	replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, vpmu->fixed_ctrl, host->fixed_ctrl);
+	replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, 0, host->global_ctrl);
 
+	this_cpu_write(vpmu_loaded_vcpu, NULL);
 	vpmu->loaded = false;
 	vpmu->stats.saves++;
+
+	vpmu_return_cpu();
+}
+
+/* Perf calls this from an interrupt or a context switch.  The next entry loads again. */
+static void vpmu_reclaim(void)
+{
+	vpmu_save(this_cpu_read(vpmu_loaded_vcpu));
 }
 
 void vpmu_put(struct kvm_vcpu *vcpu)
 {
-	if (!to_vpmu(vcpu)->mode)
+	if (!READ_ONCE(to_vpmu(vcpu)->loaded))
 		return;
 
-	/* Test with IRQs off: preemption would put the vCPU by itself. */
+	/* Test again with IRQs off, as perf or preemption may save it first. */
 	guard(irqsave)();
 	if (to_vpmu(vcpu)->loaded)
 		vpmu_save(vcpu);
@@ -163,6 +225,7 @@ static void expose_hardware(struct vcpu_vmx *vmx)
 {
 	struct vpmu_vcpu *vpmu = &vmx->vpmu;
 
+	vmx_stop_switching_perf_msrs(&vmx->vcpu);
 	set_msr_intercepts(&vmx->vcpu, false);
 	exec_controls_clearbit(vmx, CPU_BASED_RDPMC_EXITING);
 	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
@@ -189,8 +252,11 @@ static void hide_hardware(struct vcpu_vmx *vmx)
 	vmx->vpmu.exposed = false;
 }
 
-/* Runs with IRQs off, so nothing can put the vCPU before it enters. */
-void vpmu_before_entry(struct kvm_vcpu *vcpu)
+/*
+ * Runs with IRQs off, so nothing can take the PMU back before the entry.  Returns
+ * true if host perf has the PMU, and must keep its events out of the guest.
+ */
+bool vpmu_before_entry(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	u64 global_ctrl = vcpu_to_pmu(vcpu)->global_ctrl;
@@ -212,6 +278,7 @@ void vpmu_before_entry(struct kvm_vcpu *vcpu)
 	}
 
 	vpmu_nmi_before_entry(vcpu);
+	return !vpmu->loaded && vpmu_shares_pmu();
 }
 
 void vpmu_after_exit(struct kvm_vcpu *vcpu)
@@ -229,4 +296,29 @@ void vpmu_after_exit(struct kvm_vcpu *vcpu)
 
 	if (reason < VPMU_NR_EXIT_REASONS)
 		vpmu->stats.exit_reasons[reason]++;
+}
+
+/* The counts pass through struct kvm_pmu, so a change of mode loses none. */
+void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
+	u8 mode = vpmu->unfit ? KVM_VPMU_MODE_NONE : READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode);
+	struct kvm_pmc *pmc;
+	int i;
+
+	vpmu_put(vcpu);
+
+	if (mode && !vpmu->mode) {
+		kvm_for_each_pmc(pmu, pmc, i, pmu->all_valid_pmc_idx)
+			kvm_pmu_release_event(pmc);
+	} else if (!mode && vpmu->mode) {
+		if (vpmu->exposed)
+			hide_hardware(to_vmx(vcpu));
+		vpmu_nmi_leave(vcpu);
+		reprogram_counters(pmu, ~pmu->global_ctrl_rsvd);
+	}
+
+	vpmu->mode = mode;
+	vpmu->conduct.strikes = 0;
 }

@@ -21,6 +21,7 @@ const ASYNC_EVENT: usize = 0x93b8;
 /// Bits of the pending events and the event mask.
 pub const NMI: u32 = 1 << 0;
 pub const VIRTUAL_NMI: u32 = 1 << 7;
+pub const EXTERNAL_INTERRUPTS: u32 = 1 << 10 | 1 << 11;
 
 type Apic = *mut u8;
 

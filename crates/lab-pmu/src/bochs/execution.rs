@@ -78,6 +78,7 @@ extern "C" fn conditional_branch<const TAKEN: bool>(id: u32) {
     with_cpu(id, |state| {
         if let Some(step) = &mut state.step {
             step.tick.branch = true;
+            step.tick.conditional = true;
             step.tick.mispredicted = state.predictor.resolve(step.rip, TAKEN);
         }
     });

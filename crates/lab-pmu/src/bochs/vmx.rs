@@ -4,7 +4,7 @@ use x86::vmx::vmcs::control::{self, EntryControls, ExitControls, PinbasedControl
 use x86::vmx::vmcs::{guest, host};
 
 use super::binary::{Function, fill_callback};
-use super::cpu::{Cpu, NMI, VIRTUAL_NMI};
+use super::cpu::{Cpu, EXTERNAL_INTERRUPTS, NMI, VIRTUAL_NMI};
 use super::{die, with_cpu, with_machine};
 use crate::model::Register;
 
@@ -54,8 +54,9 @@ extern "C" fn finish_entry(cpu: Cpu) {
 
     // After an entry the interruptibility field alone says what is blocked: virtual NMIs if those
     // are on, else real ones. Bochs sets that blocking but never clears what was there before.
-    let virtual_nmis =
-        cpu.vmread32(control::PINBASED_EXEC_CONTROLS) & PinbasedControls::VIRTUAL_NMIS.bits() != 0;
+    let pin_controls =
+        PinbasedControls::from_bits_truncate(cpu.vmread32(control::PINBASED_EXEC_CONTROLS));
+    let virtual_nmis = pin_controls.contains(PinbasedControls::VIRTUAL_NMIS);
     let blocked =
         match (cpu.vmread32(guest::INTERRUPTIBILITY_STATE) & BLOCKING_BY_NMI != 0, virtual_nmis) {
             (false, _) => 0,
@@ -63,6 +64,12 @@ extern "C" fn finish_entry(cpu: Cpu) {
             (true, true) => VIRTUAL_NMI,
         };
     cpu.unmask_events((NMI | VIRTUAL_NMI) & !blocked);
+
+    // With this control the guest's RFLAGS.IF does not hold interrupts back. Bochs knows that of a
+    // guest that clears the flag, but not of one that is entered with it clear.
+    if pin_controls.contains(PinbasedControls::EXTERNAL_INTERRUPT_EXITING) {
+        cpu.unmask_events(EXTERNAL_INTERRUPTS);
+    }
 
     INJECT_EVENTS.original()(cpu);
 }

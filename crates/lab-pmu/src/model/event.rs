@@ -9,6 +9,8 @@ pub struct Tick {
     pub retired: bool,
     /// The instruction was a branch, taken or not.
     pub branch: bool,
+    /// The branch was a conditional one.
+    pub conditional: bool,
     /// The branch was mispredicted.
     pub mispredicted: bool,
     /// It read memory.
@@ -27,6 +29,7 @@ pub(super) enum Event {
     Slots,
     Instructions,
     Branches,
+    ConditionalBranches,
     BranchMisses,
     CacheReferences,
     CacheMisses,
@@ -49,6 +52,7 @@ impl Event {
             0x01a4 => Self::Slots,
             0x00c0 => Self::Instructions,
             0x00c4 => Self::Branches,
+            0x01c4 => Self::ConditionalBranches,
             0x00c5 => Self::BranchMisses,
             0x4f2e => Self::CacheReferences,
             0x412e => Self::CacheMisses,
@@ -66,6 +70,7 @@ impl Event {
             Self::Slots => PIPELINE_WIDTH,
             Self::Instructions => tick.retired.into(),
             Self::Branches => tick.branch.into(),
+            Self::ConditionalBranches => tick.conditional.into(),
             Self::BranchMisses => tick.mispredicted.into(),
             Self::CacheReferences => tick.cache_references,
             Self::CacheMisses => tick.cache_misses,

@@ -11,8 +11,11 @@ use anyhow::{Context, Result};
 use super::cache::{self, Key};
 use super::packages::{KERNEL_SOURCE, installed_version};
 use super::step::{Step, capture, parallel_make};
+use super::workspace;
 
 const CONFIG: &str = include_str!("../../host/kernel.config");
+const CHECKS: &str = include_str!("../../host/kernel-checks.config");
+const LENDING_PATCH: &str = "kernel-shim/patches/perf-lend.patch";
 const LINES_IN_A_FULL_BUILD: u64 = 1500;
 const MODULES: [&str; 4] = [
     "virt/lib/irqbypass.ko",
@@ -20,6 +23,15 @@ const MODULES: [&str; 4] = [
     "arch/x86/kvm/kvm-intel.ko",
     "arch/x86/kvm/kvm-amd.ko",
 ];
+
+/// Whether a kernel has the patch by which perf lends the PMU. The same modules fit either way.
+#[derive(Clone, Copy, Debug)]
+pub enum Lending {
+    /// The source is Debian's, unchanged.
+    Without,
+    /// It has the patch.
+    With,
+}
 
 /// A built kernel.
 pub struct Kernel {
@@ -29,34 +41,55 @@ pub struct Kernel {
 
 /// The unpacked source and its object files, which outlive a build so that the next one is short.
 pub(super) struct Tree {
-    pub folder: PathBuf,
+    folder: PathBuf,
+    objects_name: &'static str,
+    config: String,
     pub key: Key,
 }
 
 impl Kernel {
     /// Builds the kernel, unless the cache has it.
     pub fn build() -> Result<Self> {
+        Self::build_with("build", CONFIG.into())
+    }
+
+    /// Likewise, with lockdep, atomic-sleep checks and full preemption.
+    pub fn build_checked() -> Result<Self> {
+        Self::build_with("build-checked", [CONFIG, CHECKS].concat())
+    }
+
+    fn build_with(objects_name: &'static str, config: String) -> Result<Self> {
         let version = installed_version(KERNEL_SOURCE)
             .with_context(|| format!("{KERNEL_SOURCE} is not installed"))?;
         let tree = Tree {
             folder: cache::cache_folder()?.join(format!("linux-{version}")),
-            key: Key::default().text(version).text(CONFIG),
+            objects_name,
+            key: Key::default().text(version).text(&config),
+            config,
         };
-        let product = cache::product("kernel", &tree.key, |product| {
+        let patch = workspace().join(LENDING_PATCH);
+        let product = cache::product("kernel", &tree.key.clone().files(&patch)?, |product| {
             tree.bring_up_to_date()?;
-            tree.copy_products(product)
+            let step = Step::begin("Linking Linux with and without the lending patch");
+            tree.link(&step, &product.join(Lending::Without.folder()))?;
+            tree.copy_modules(product)?;
+            tree.apply(&patch)?;
+            tree.link(&step, &product.join(Lending::With.folder()))?;
+            tree.revert()?;
+            step.finish();
+            Ok(())
         })?;
         Ok(Self { product, tree })
     }
 
     /// The kernel as an ELF file.
-    pub fn vmlinux(&self) -> PathBuf {
-        self.product.join("vmlinux")
+    pub fn vmlinux(&self, lending: Lending) -> PathBuf {
+        self.product.join(lending.folder()).join("vmlinux")
     }
 
     /// The kernel as a bzImage.
-    pub fn bzimage(&self) -> PathBuf {
-        self.product.join("bzImage")
+    pub fn bzimage(&self, lending: Lending) -> PathBuf {
+        self.product.join(lending.folder()).join("bzImage")
     }
 
     /// The folder of its modules, with KVM as Debian ships it.
@@ -76,7 +109,16 @@ impl Kernel {
         if link.is_symlink() {
             fs::remove_file(&link)?;
         }
-        Ok(symlink(self.vmlinux(), link)?)
+        Ok(symlink(self.vmlinux(Lending::Without), link)?)
+    }
+}
+
+impl Lending {
+    fn folder(self) -> &'static str {
+        match self {
+            Self::Without => "stock",
+            Self::With => "lending",
+        }
     }
 }
 
@@ -86,17 +128,19 @@ impl Tree {
     }
 
     pub fn objects(&self) -> PathBuf {
-        self.folder.join("build")
+        self.folder.join(self.objects_name)
     }
 
-    /// Makes the object files match this kernel's key. The caller holds the cache's lock.
+    /// Makes the source pristine and the object files match this kernel's key. The caller holds
+    /// the cache's lock.
     pub fn bring_up_to_date(&self) -> Result<()> {
-        let stamp = self.folder.join("built");
-        if fs::read_to_string(&stamp).is_ok_and(|built| built == self.key.digest()) {
-            return Ok(());
-        }
         if !self.source().exists() {
             cache::fill_atomically(&self.source(), unpack_source)?;
+        }
+        self.revert()?;
+        let stamp = self.objects().with_extension("stamp");
+        if fs::read_to_string(&stamp).is_ok_and(|built| built == self.key.digest()) {
+            return Ok(());
         }
         fs::write(&stamp, "")?;
 
@@ -106,32 +150,65 @@ impl Tree {
         File::options()
             .append(true)
             .open(self.objects().join(".config"))?
-            .write_all(CONFIG.as_bytes())?;
+            .write_all(self.config.as_bytes())?;
         step.run(self.make(&["olddefconfig"]))?;
         step.run(self.make(&["bzImage", "modules"]))?;
         step.finish();
         Ok(fs::write(stamp, self.key.digest())?)
     }
 
-    fn make(&self, targets: &[&str]) -> Command {
+    pub fn make(&self, targets: &[&str]) -> Command {
         let mut make = parallel_make(&self.source());
         make.arg(format!("O={}", self.objects().display())).args(targets);
         make.env("KBUILD_BUILD_USER", "lab").env("KBUILD_BUILD_HOST", "lab");
         make
     }
 
-    fn copy_products(&self, product: &Path) -> Result<()> {
-        let objects = self.objects();
-        fs::copy(objects.join("vmlinux"), product.join("vmlinux"))?;
-        fs::copy(objects.join("arch/x86/boot/bzImage"), product.join("bzImage"))?;
-        fs::copy(objects.join("include/config/kernel.release"), product.join("release"))?;
-        fs::create_dir(product.join("modules"))?;
-        capture(
-            Command::new("cp")
-                .args(MODULES.map(|module| objects.join(module)))
-                .arg(product.join("modules")),
-        )
-        .map(drop)
+    /// Kept while the source is patched, so that a build that was cut short can be undone.
+    fn applied_patch(&self) -> PathBuf {
+        self.folder.join("applied.patch")
+    }
+
+    fn patch(&self, patch: &Path, options: &[&str]) -> Result<()> {
+        let mut command = Command::new("patch");
+        command.args(["-p1", "--force", "--fuzz=0", "--no-backup-if-mismatch"]).args(options);
+        capture(command.arg("-d").arg(self.source()).arg("-i").arg(patch)).map(drop)
+    }
+
+    fn apply(&self, patch: &Path) -> Result<()> {
+        self.patch(patch, &["--dry-run"])
+            .with_context(|| format!("{LENDING_PATCH} does not fit this kernel"))?;
+        fs::copy(patch, self.applied_patch())?;
+        self.patch(patch, &[])
+    }
+
+    fn revert(&self) -> Result<()> {
+        if self.applied_patch().exists() {
+            self.patch(&self.applied_patch(), &["--reverse"])?;
+            fs::remove_file(self.applied_patch())?;
+        }
+        Ok(())
+    }
+
+    fn link(&self, step: &Step, destination: &Path) -> Result<()> {
+        step.run(self.make(&["bzImage"]))?;
+        self.copy_objects(&["vmlinux", "arch/x86/boot/bzImage"], destination)
+    }
+
+    fn copy_modules(&self, product: &Path) -> Result<()> {
+        fs::copy(self.objects().join("include/config/kernel.release"), product.join("release"))?;
+        self.copy_objects(&MODULES, &product.join("modules"))
+    }
+
+    fn copy_objects(&self, files: &[&str], destination: &Path) -> Result<()> {
+        fs::create_dir(destination)?;
+        for file in files.iter().map(Path::new) {
+            fs::copy(
+                self.objects().join(file),
+                destination.join(file.file_name().unwrap_or_default()),
+            )?;
+        }
+        Ok(())
     }
 }
 

@@ -4,16 +4,18 @@ mod cache;
 mod kernel;
 mod packages;
 mod programs;
+mod selftests;
 mod shim;
 mod step;
 
 use std::path::Path;
 
 pub use cache::cache_folder;
-pub use kernel::Kernel;
+pub use kernel::{Kernel, Lending};
 pub use packages::{cloud_kernel, install_packages};
 pub use programs::{Programs, cargo, guest_programs};
-pub use shim::{lint_shim, shim_modules};
+pub use selftests::kvm_selftests;
+pub use shim::{SHIM_OVERRIDE, lint_shim, shim_modules};
 pub use step::{Step, capture};
 
 /// The root of the checkout.

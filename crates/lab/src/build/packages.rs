@@ -18,7 +18,7 @@ const PACKAGES: &[&str] = &[
     // The emulators, and the Intel one's boot CD
     "bochs", "bochs-term", "bochsbios", "vgabios", "qemu-system-x86", "isolinux", "syslinux-common", "xorriso",
     // The host's user space
-    "busybox-static", "linux-perf",
+    "busybox-static", "linux-perf", "rr",
     // Building and checking the kernel and the shim
     KERNEL_SOURCE, "bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "libssl-dev", "lz4", "make", "patch",
     "perl", "sparse", "xz-utils",

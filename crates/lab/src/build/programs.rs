@@ -24,6 +24,8 @@ pub fn cargo() -> Command {
 pub struct Programs {
     /// `vmm-passthrough`.
     pub vmm: PathBuf,
+    /// The scenarios' misbehaving guests.
+    pub stress: PathBuf,
     pub(crate) agent: PathBuf,
     pub(crate) pmu_model: PathBuf,
 }
@@ -39,7 +41,7 @@ impl Programs {
         let messages = capture(
             cargo()
                 .args(["build", "--release", "--message-format=json-render-diagnostics"])
-                .args(["-p", "vmm-passthrough", "-p", "lab", "-p", "lab-pmu"])
+                .args(["-p", "vmm-passthrough", "-p", "lab", "-p", "lab-pmu", "-p", "scenarios"])
                 .stderr(Stdio::inherit()),
         )?;
         let files: Vec<PathBuf> = messages
@@ -59,6 +61,7 @@ impl Programs {
         };
         let programs = Self {
             vmm: find("vmm-passthrough")?,
+            stress: find("stress")?,
             agent: find("lab-agent")?,
             pmu_model: find("liblab_pmu.so")?,
         };
@@ -72,7 +75,11 @@ const GUEST_SOURCES: [&str; 2] = ["benches/guests", "tests/guests"];
 /// The workloads of the benchmarks and the guests of the scenarios.
 pub fn guest_programs() -> Result<Vec<PathBuf>> {
     let sources = GUEST_SOURCES.map(|folder| workspace().join(folder));
-    let key = sources.iter().try_fold(Key::default(), |key, folder| key.files(folder))?;
+    let key = sources
+        .iter()
+        .try_fold(Key::default().files(&workspace().join("kernel-shim/uapi"))?, |key, folder| {
+            key.files(folder)
+        })?;
     let folder = cache::product("guests", &key, |product| {
         sources.iter().try_for_each(|folder| {
             capture(parallel_make(folder).arg(format!("OUT={}", product.display()))).map(drop)

@@ -1,8 +1,8 @@
 //! KVM's modules with the shim in them, built by the shim's own Makefile.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::Result;
 
@@ -11,15 +11,20 @@ use super::kernel::Kernel;
 use super::step::{Step, parallel_make};
 use super::workspace;
 
-const INPUTS: [&str; 4] = ["Makefile", "patches", "src", "uapi"];
+const INPUTS: [&str; 5] = ["Makefile", "guest", "patches/kvm-hooks.patch", "src", "uapi"];
 const MODULES: [&str; 3] = ["kvm.ko", "kvm-intel.ko", "kvm-amd.ko"];
 
+const GUEST_MODULE: &str = "vpmu_guest.ko";
+
+/// Names a changed copy of `kernel-shim` to build instead.
+pub const SHIM_OVERRIDE: &str = "LAB_SHIM_SOURCE";
+
 fn sources() -> PathBuf {
-    workspace().join("kernel-shim")
+    env::var_os(SHIM_OVERRIDE).map_or_else(|| workspace().join("kernel-shim"), PathBuf::from)
 }
 
 fn build_folder(kernel: &Kernel) -> PathBuf {
-    kernel.tree.folder.join("shim")
+    kernel.tree.objects().with_extension("shim")
 }
 
 fn make(kernel: &Kernel, target: &str) -> Command {
@@ -43,6 +48,11 @@ pub fn shim_modules(kernel: &Kernel) -> Result<PathBuf> {
         for module in MODULES {
             fs::copy(build_folder(kernel).join("arch/x86/kvm").join(module), product.join(module))?;
         }
+        step.run(make(kernel, "guest"))?;
+        fs::copy(
+            build_folder(kernel).join("guest").join(GUEST_MODULE),
+            product.join(GUEST_MODULE),
+        )?;
         step.finish();
         Ok(())
     })

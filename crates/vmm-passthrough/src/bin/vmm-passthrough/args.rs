@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser};
 use vmm_passthrough::{Command, Config, Serial};
 use vpmu_core::Request;
 
-use crate::values::{self, Cpus};
+use crate::values::{self, Cpus, Pmu};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,7 +20,7 @@ Examples:
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, arg_required_else_help = true, args_conflicts_with_subcommands = true)]
 #[command(
-    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]"
+    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]\n       vmm-passthrough selftest [FILTER]"
 )]
 pub struct Args {
     #[command(subcommand)]
@@ -50,9 +50,10 @@ pub struct Args {
     /// Give the guest the real counters: direct mode, or deferred where no more is permitted
     #[arg(long)]
     pmu_passthrough: bool,
-    /// The guest's PMU: mode=off, emulated, deferred, direct or auto [default: mode=off]
+    /// The guest's PMU: mode=off, emulated, deferred, direct or auto, and the events that it may
+    /// count: allow=EVENT,... and deny=EVENT,... [default: mode=off]
     #[arg(long, value_name = "mode=MODE", value_parser = values::pmu)]
-    pmu: Option<Request>,
+    pmu: Option<Pmu>,
     /// Write counts of exits, PMIs and PMU switches as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
@@ -76,12 +77,18 @@ pub enum Subcommand {
         #[arg(long)]
         json: bool,
     },
+    /// Check counts, isolation and host NMIs on this host, and print a report to paste into a bug
+    Selftest {
+        /// Run only the checks whose names contain this
+        #[arg(default_value = "", hide_default_value = true)]
+        filter: String,
+    },
 }
 
 impl Args {
     /// A mode may refine `--pmu-passthrough`, but not contradict it. Exits if it does.
     fn pmu_request(&self) -> Option<Request> {
-        match (self.pmu_passthrough, self.pmu) {
+        match (self.pmu_passthrough, self.pmu.as_ref().and_then(|pmu| pmu.request)) {
             (false, named) => named,
             (true, None | Some(Request::Auto)) => Some(Request::Passthrough),
             (true, Some(Request::Exactly(mode))) if !mode.is_passthrough() => {
@@ -96,6 +103,7 @@ impl Args {
     pub fn into_config(self) -> Config {
         let mut config = Config::default();
         config.pmu = self.pmu_request().unwrap_or(config.pmu);
+        config.pmu_filter = self.pmu.and_then(|pmu| pmu.filter);
         config.kernel = self.kernel;
         config.initramfs = self.initramfs;
         config.cmdline = self.cmdline.unwrap_or_default();

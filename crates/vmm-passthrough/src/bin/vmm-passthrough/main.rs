@@ -17,31 +17,45 @@ fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-fn doctor(json: bool) -> ExitCode {
+fn doctor(json: bool) -> io::Result<ExitCode> {
     let diagnosis = Diagnosis::of_this_host();
-    let report = if json {
-        serde_json::to_string_pretty(&diagnosis).map(|json| json + "\n")
-    } else {
-        Ok(diagnosis.to_string())
-    };
-    match report
-        .map_err(io::Error::from)
-        .and_then(|report| io::stdout().write_all(report.as_bytes()))
-    {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            say(format_args!("error: cannot print the report: {error}"));
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+    let report =
+        if json { serde_json::to_string_pretty(&diagnosis)? + "\n" } else { diagnosis.to_string() };
+    io::stdout().write_all(report.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn selftest(filter: &str) -> io::Result<ExitCode> {
+    let mut out = io::stdout();
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    writeln!(out, "VMM         vmm-passthrough {}", env!("CARGO_PKG_VERSION"))?;
+    writeln!(out, "Kernel      {}\n{}", kernel.trim(), Diagnosis::of_this_host())?;
+    let tally = vpmu_selftest::run(filter, &mut out)?;
+    if tally.passed + tally.failed == 0 {
+        say("error: no check could run\n  try: the fixes above, or a filter that names a check");
     }
+    Ok(if tally.passed > 0 && tally.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn report(subcommand: &Subcommand) -> ExitCode {
+    let printed = match subcommand {
+        Subcommand::Doctor { json } => doctor(*json),
+        Subcommand::Selftest { filter } => selftest(filter),
+    };
+    printed.unwrap_or_else(|error| {
+        if error.kind() != io::ErrorKind::BrokenPipe {
+            say(format_args!("error: cannot print the report: {error}"));
+        }
+        ExitCode::FAILURE
+    })
 }
 
 fn main() -> ExitCode {
     vmm_passthrough::serve_as_guest_init();
 
     let args = Args::parse();
-    if let Some(Subcommand::Doctor { json }) = args.subcommand {
-        return doctor(json);
+    if let Some(subcommand) = &args.subcommand {
+        return report(subcommand);
     }
     let notify = |notice: &str| say(format_args!("vmm-passthrough: {notice}"));
     match vmm_passthrough::run(&args.into_config(), notify) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vmm_passthrough::Serial;
-use vpmu_core::Request;
+use vpmu_core::{Event, EventFilter, Request};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -24,16 +24,21 @@ fn split_list(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_separator).map(str::trim)
 }
 
-/// The values of `keys`, in their order. A value with no key is the first key's.
-fn settings<'a, const N: usize>(text: &'a str, keys: [&str; N]) -> Result<[Option<&'a str>; N]> {
-    let mut values = [None; N];
+/// The values of `keys`, in their order. Words with no key continue the list before them, or at the
+/// start are the first key's value.
+fn settings<const N: usize>(text: &str, keys: [&str; N]) -> Result<[Option<String>; N]> {
+    let mut values = [const { None::<String> }; N];
+    let mut current = 0;
     for setting in split_list(text) {
-        let (key, value) = setting.split_once('=').unwrap_or((keys[0], setting));
-        let index = keys.iter().position(|&known| known == key.trim());
-        let index = index.ok_or_else(|| {
+        let Some((key, value)) = setting.split_once('=') else {
+            let list = values[current].take();
+            values[current] = Some(list.map_or(setting.into(), |list| format!("{list},{setting}")));
+            continue;
+        };
+        current = keys.iter().position(|&known| known == key.trim()).ok_or_else(|| {
             format!("{key:?} is not a setting of this option: use {}=", keys.join("= or "))
         })?;
-        if values[index].replace(value.trim()).is_some() {
+        if values[current].replace(value.trim().into()).is_some() {
             return Err(format!("{key}= is given twice: leave one out"));
         }
     }
@@ -66,12 +71,29 @@ fn size(text: &str) -> Result<u64> {
 
 pub fn memory(text: &str) -> Result<u64> {
     let [value] = settings(text, ["size"])?;
-    size(value.unwrap_or_default())
+    size(&value.unwrap_or_default())
 }
 
-pub fn pmu(text: &str) -> Result<Request> {
-    let [mode] = settings(text, ["mode"])?;
-    mode.unwrap_or_default().parse().map_err(|error: vpmu_core::UnknownMode| error.to_string())
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pmu {
+    pub request: Option<Request>,
+    pub filter: Option<EventFilter>,
+}
+
+pub fn pmu(text: &str) -> Result<Pmu> {
+    let [mode, allow, deny] = settings(text, ["mode", "allow", "deny"])?;
+    let request =
+        mode.map(|mode| mode.parse::<Request>()).transpose().map_err(|error| error.to_string())?;
+    let (allow, deny) =
+        (allow.as_deref().map(events).transpose()?, deny.as_deref().map(events).transpose()?);
+    let filter = (allow.is_some() || deny.is_some())
+        .then(|| EventFilter::new(allow.as_deref(), &deny.unwrap_or_default()));
+    Ok(Pmu { request, filter: filter.transpose().map_err(|error| error.to_string())? })
+}
+
+fn events(list: &str) -> Result<Vec<Event>> {
+    let names = list.trim_start_matches('[').trim_end_matches(']').split([',', ':', '+']);
+    names.map(|name| name.trim().parse::<Event>().map_err(|error| error.to_string())).collect()
 }
 
 pub fn serial(text: &str) -> Result<Serial> {
@@ -95,7 +117,7 @@ pub fn cpus(text: &str) -> Result<Cpus> {
     let boot =
         boot.map(|count| count.parse().map_err(|_| format!("{count:?} is not a number of vCPUs")));
     let affinity = affinity.map(|list| {
-        parse_affinity(list).ok_or_else(|| format!("{list:?} is not an affinity: write it as [0@[2],1@[3-5]], with CPUs below {MAX_HOST_CPUS}"))
+        parse_affinity(&list).ok_or_else(|| format!("{list:?} is not an affinity: write it as [0@[2],1@[3-5]], with CPUs below {MAX_HOST_CPUS}"))
     });
     Ok(Cpus { boot: boot.transpose()?, affinity: affinity.transpose()?.unwrap_or_default() })
 }
@@ -156,6 +178,22 @@ mod tests {
             "sze=1G",
         ] {
             assert!(memory(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn event_lists_may_be_bracketed_or_run_on() {
+        let bracketed = pmu("deny=[cycles,r01c4],mode=direct").unwrap();
+        assert!(bracketed.filter.is_some() && bracketed.request.is_some());
+        for text in [
+            "mode=direct,deny=cycles,0x1c4",
+            "direct,deny=cpu-cycles:r1c4",
+            "deny=cycles+r01C4,mode=direct",
+        ] {
+            assert_eq!(pmu(text).as_ref(), Ok(&bracketed), "{text}");
+        }
+        for text in ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred"] {
+            assert!(pmu(text).is_err(), "{text}");
         }
     }
 

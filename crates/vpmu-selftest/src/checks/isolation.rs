@@ -1,0 +1,162 @@
+//! Those who take turns on a CPU's PMU see nothing of each other.
+
+use std::arch::asm;
+
+use anyhow::{Context, Result, ensure};
+use perf_event::events::Hardware;
+use perf_event::{Builder, Counter};
+use vpmu_core::{Mode, Owner};
+
+use super::sampling::{LONG_RUN, PERIOD, check_samples, sample_side_by_side};
+use crate::guest::Op::{self, Branches, Rdpmc, Read, Write};
+use crate::guest::registers::*;
+use crate::guest::{Field, TestVm};
+use crate::report::{Findings, Skip};
+use crate::scheduling::{pin_this_thread, preempted, usable_cpus};
+
+const RDPMC_METRICS: u32 = 1 << 29;
+
+pub fn registers(mode: Mode, findings: &mut Findings) -> Result<()> {
+    pin_this_thread(usable_cpus()?[0])?;
+    let (vm, mut owner) = TestVm::new(mode)?;
+    let (_other_vm, mut snoop) = TestVm::new(mode)?;
+    let general = 0..vm.counters();
+
+    // Each register gets a value, and each general counter its overflow bit.
+    let mut marks: Vec<_> = general
+        .clone()
+        .flat_map(|index| {
+            [Write(SELECTOR + index, USER_BRANCHES), Write(COUNTER + index, WRAP - 1)]
+        })
+        .collect();
+    marks.extend((0..3).map(|index| Write(FIXED_COUNTER + index, 0x5ec2e7)));
+    marks.extend([Write(FIXED_CTRL, 0x111 * FIXED_IN_RING_3), Branches(1000)]);
+    let mut look: Vec<Op> =
+        general.flat_map(|index| [Rdpmc(index), Read(SELECTOR + index)]).collect();
+    look.extend((0..3).map(|index| Rdpmc(RDPMC_FIXED + index)));
+    look.push(Read(GLOBAL_STATUS));
+    let marked = owner.read_all(&[&marks[..], &look].concat())?;
+    findings.exactly("unmarked", marked.iter().filter(|&&value| value == 0).count() as u64, 0);
+
+    // The snoop enables a counter that counts nothing, so that it too is given the hardware. It also
+    // tries the counters that its CPUID leaves out, which may fault instead.
+    let hidden = [Rdpmc(RDPMC_FIXED + 3), Rdpmc(RDPMC_METRICS)];
+    for (name, fixed_ctrl) in [("seen_when_idle", 0), ("seen_when_loaded", FIXED_IN_RING_3)] {
+        let seen =
+            snoop.try_run(&[&[Write(FIXED_CTRL, fixed_ctrl)], &look[..], &hidden].concat())?;
+        findings.exactly(
+            name,
+            seen[1..].iter().flatten().filter(|&&value| value != 0).count() as u64,
+            0,
+        );
+    }
+
+    let afterwards = owner.read_all(&look)?;
+    findings.exactly(
+        "changed",
+        marked.iter().zip(afterwards).filter(|&(&before, after)| before != after).count() as u64,
+        0,
+    );
+    Ok(())
+}
+
+pub fn two_vms(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let ((vm, first), (_other_vm, second)) = (TestVm::new(mode)?, TestVm::new(mode)?);
+    sample_side_by_side(findings, &mut [first, second])?;
+    findings.note("switches", vm.pmu.statistics()?.pmu_switches.loads);
+    Ok(())
+}
+
+fn require_sharing(vm: &TestVm) -> Result<()> {
+    ensure!(vm.host.owner == Owner::Shared, Skip("the host does not share its PMU"));
+    Ok(())
+}
+
+pub fn emulated_neighbour(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let (vm, first) = TestVm::new(mode)?;
+    require_sharing(&vm)?;
+    let (_other_vm, second) = TestVm::new(Mode::Emulated)?;
+    sample_side_by_side(findings, &mut [first, second])
+}
+
+/// Counts this thread's user branches, and would count its guest's. A period of 0 takes no samples.
+fn host_branch_counter(period: u64) -> Result<Counter> {
+    Builder::new(Hardware::BRANCH_INSTRUCTIONS)
+        .sample_period(period)
+        .build()
+        .context(Skip("this user may not use perf"))
+}
+
+fn take_branches(branches: u64) {
+    // SAFETY: it only counts a register down.
+    unsafe { asm!("2: dec {0}", "jnz 2b", inout(reg) branches => _, options(nomem, nostack)) };
+}
+
+fn count_host_branches(branches: u64) -> Result<u64> {
+    let mut counter = host_branch_counter(0)?;
+    counter.enable()?;
+    take_branches(branches);
+    counter.disable()?;
+    Ok(counter.read()?)
+}
+
+pub fn host_process(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    require_sharing(&vm)?;
+    // The first use of each library call costs more, as it is bound then.
+    let overhead = count_host_branches(1).and_then(|_| count_host_branches(1))? - 1;
+
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    let jobs: [Box<dyn FnOnce() -> Result<u64> + Send>; 2] = [
+        Box::new(|| vcpu.sample(&[Branches(LONG_RUN)])),
+        Box::new(|| count_host_branches(2 * LONG_RUN)),
+    ];
+    let counts = preempted(jobs, || Ok(()))?;
+    check_samples(findings, &vcpu, counts[0], LONG_RUN);
+    findings.count("host_branches", counts[1].saturating_sub(overhead), 2 * LONG_RUN);
+    findings.note("switches", vm.pmu.statistics()?.pmu_switches.loads);
+    Ok(())
+}
+
+/// A host event on the vCPU's own thread gets none of the guest's counts, and owns up to the gap.
+pub fn host_event_is_blind(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    require_sharing(&vm)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    let mut counter = host_branch_counter(0)?;
+    counter.enable()?;
+    let events = vcpu.sample(&[Branches(LONG_RUN)])?;
+    counter.disable()?;
+
+    check_samples(findings, &vcpu, events, LONG_RUN);
+    let host = counter.read_count_and_time()?;
+    findings.at_least("host_branches", host.count, 1);
+    findings.at_most("guest_percent_seen", 100 * host.count / LONG_RUN, 0);
+    findings.at_most("running_percent", 100 * host.time_running / host.time_enabled.max(1), 50);
+    Ok(())
+}
+
+/// The guest exits from inside its NMI handler. Were NMIs still blocked, this thread would get no
+/// PMI until the host's next IRET.
+pub fn nmi_blocking(mode: Mode, findings: &mut Findings) -> Result<()> {
+    const SAMPLES: u64 = 20;
+
+    pin_this_thread(usable_cpus()?[0])?;
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    require_sharing(&vm)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.mailbox.set(Field::StopInHandler, 1);
+    let mut sampler = host_branch_counter(PERIOD)?.sampled(4096)?;
+    // A page fault would end in an IRET, so the loop's page is touched now.
+    take_branches(1);
+
+    sampler.enable()?;
+    vcpu.try_run(&[Branches(10 * PERIOD)])?;
+    take_branches(SAMPLES * PERIOD);
+    sampler.disable()?;
+
+    findings.exactly("guest_samples", vcpu.mailbox.get(Field::Samples), 1);
+    let samples = std::iter::from_fn(|| sampler.next_record().map(drop)).count();
+    findings.at_least("host_samples", samples as u64, SAMPLES);
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! The PMU's registers and their bits, as a guest programs them.
+
+pub use x86::msr::{
+    IA32_A_PMC0 as COUNTER, IA32_FIXED_CTR_CTRL as FIXED_CTRL, IA32_FIXED_CTR0 as FIXED_COUNTER,
+    IA32_PERF_GLOBAL_CTRL as GLOBAL_CTRL, IA32_PERF_GLOBAL_OVF_CTRL as STATUS_RESET,
+    IA32_PERF_GLOBAL_STAUS as GLOBAL_STATUS, IA32_PERFEVTSEL0 as SELECTOR,
+    IA32_PMC0 as LEGACY_COUNTER, IA32_X2APIC_LVT_PMI as LVTPC,
+};
+
+/// RDPMC's number for fixed counter 0.
+pub const RDPMC_FIXED: u32 = 1 << 30;
+/// One more than a counter's highest value.
+pub const WRAP: u64 = 1 << 48;
+
+const ENABLED_IN_RING_3: u64 = 1 << 22 | 1 << 16;
+pub const USER_BRANCHES: u64 = ENABLED_IN_RING_3 | 0xc4;
+pub const USER_INSTRUCTIONS: u64 = ENABLED_IN_RING_3 | 0xc0;
+pub const INTERRUPT: u64 = 1 << 20;
+pub const ANY_THREAD: u64 = 1 << 21;
+
+/// One counter's field of `FIXED_CTRL`.
+pub const FIXED_IN_RING_3: u64 = 1 << 1;
+pub const FIXED_ANY_THREAD: u64 = 1 << 2;
+/// Fixed counter 0's bit in the global registers.
+pub const FIRST_FIXED: u64 = 1 << 32;
+
+/// Values of `LVTPC`.
+pub const AS_NMI: u64 = 0x400;
+pub const AS_VECTOR: u64 = 0x40;

@@ -1,0 +1,63 @@
+//! Putting threads on CPUs, and in each other's way.
+
+use std::thread::{self, ScopedJoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::{Pid, getpid};
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
+const PREEMPTION_INTERVAL: Duration = Duration::from_micros(20);
+
+/// The CPUs that the process may use, from the last: CPU 0 may not allow direct delivery.
+pub fn usable_cpus() -> Result<Vec<usize>> {
+    let set = sched_getaffinity(getpid())?;
+    Ok((0..CpuSet::count()).rev().filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
+}
+
+pub fn pin(thread: Pid, cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu)?;
+    sched_setaffinity(thread, &set).context("pinning a thread")
+}
+
+/// Pins this thread, and those that it starts from now on.
+pub fn pin_this_thread(cpu: usize) -> Result<()> {
+    pin(THIS_THREAD, cpu)
+}
+
+pub fn set_policy(policy: libc::c_int, sched_priority: libc::c_int) -> Result<()> {
+    // SAFETY: the call only reads its parameters.
+    let status =
+        unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
+    ensure!(status == 0, "setting a thread's policy: {}", std::io::Error::last_os_error());
+    Ok(())
+}
+
+pub fn join<T>(thread: ScopedJoinHandle<Result<T>>) -> Result<T> {
+    thread.join().map_err(|_| anyhow!("a thread panicked"))?
+}
+
+/// Runs each job on a thread of the lowest priority, all on one CPU, and preempts them at short
+/// intervals to call `meanwhile`. Returns their results in order.
+pub fn preempted<T: Send>(
+    jobs: impl IntoIterator<Item: FnOnce() -> Result<T> + Send>,
+    mut meanwhile: impl FnMut() -> Result<()>,
+) -> Result<Vec<T>> {
+    pin_this_thread(usable_cpus()?[0])?;
+    thread::scope(|scope| {
+        let start = |job| scope.spawn(|| run_at_lowest_priority(job));
+        let threads: Vec<_> = jobs.into_iter().map(start).collect();
+        while !threads.iter().all(ScopedJoinHandle::is_finished) {
+            thread::sleep(PREEMPTION_INTERVAL);
+            meanwhile()?;
+        }
+        threads.into_iter().map(join).collect()
+    })
+}
+
+fn run_at_lowest_priority<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
+    set_policy(libc::SCHED_IDLE, 0)?;
+    job()
+}

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Sends a host NMI to a direct guest that samples and has the cooperative module loaded.
+set -e
+ready=$(mktemp -u)
+mkfifo "$ready"
+vmm-passthrough --kernel vmlinux --pmu mode=direct --cpus 'affinity=[0@[1]]' --stats stats.json \
+	--copy /lab/modules/vpmu_guest.ko --copy branch_loop -- \
+	sh -c 'insmod /lab/modules/vpmu_guest.ko && echo && ./branch_loop 10000000000 1000000' > "$ready" &
+exec 3< "$ready"
+read -r _ <&3
+# Past the workload's own pause, and into its loop.
+usleep 16000
+taskset 1 ./time_backtrace
+kill $!
+wait $! || true

@@ -1,0 +1,36 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+/*
+ * pmu_registers [MSR VALUE]
+ *
+ * Prints what CPU 0's PMU holds, as root on the host can see it, or writes one register.
+ */
+#include "workload.h"
+
+static int msrs;
+
+/* Absent registers count as zero. */
+static uint64_t sum(uint32_t first, uint32_t count)
+{
+	uint64_t total = 0, value;
+
+	while (count--)
+		total += pread(msrs, &value, sizeof(value), first + count) > 0 ? value : 0;
+	return total;
+}
+
+int main(int argc, char **argv)
+{
+	uint64_t value = argument(argc, argv, 2, 0);
+
+	msrs = open("/dev/cpu/0/msr", O_RDWR);
+	if (msrs < 0)
+		err(1, "/dev/cpu/0/msr");
+	if (value)
+		return pwrite(msrs, &value, sizeof(value), argument(argc, argv, 1, 0)) < 0;
+
+	printf("counters=%" PRIu64 " selectors=%" PRIu64 " status=%" PRIu64 " global_ctrl=%" PRIu64
+	       " fixed_ctrl=%" PRIu64 " lvtpc=%" PRIu64 "\n",
+	       sum(0xc1, 8) + sum(0x309, 4), sum(0x186, 8), sum(0x38e, 1), sum(0x38f, 1),
+	       sum(0x38d, 1), sum(0x834, 1));
+	return 0;
+}

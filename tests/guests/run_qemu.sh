@@ -1,0 +1,19 @@
+#!/bin/sh
+# Runs branch_loop under Debian's QEMU, which knows nothing of the shim.
+set -e
+root=$(mktemp -d)
+mkdir "$root/bin" "$root/proc"
+cp /bin/busybox /lab/bin/unthrottle-perf branch_loop "$root/bin"
+cat > "$root/init" <<'INIT'
+#!/bin/busybox sh
+mount -t proc proc /proc
+sh /bin/unthrottle-perf
+/bin/branch_loop
+reboot -f
+INIT
+chmod +x "$root/init"
+(cd "$root" && find . | cpio -o -H newc 2> /dev/null) > qemu.cpio
+
+./qemu-system-x86_64 -L . -machine microvm,pit=off,pic=off,rtc=off -accel kvm -cpu host,vmx=off \
+	-m 128 -nodefaults -no-user-config -display none -no-reboot -serial stdio \
+	-kernel vmlinux -initrd qemu.cpio -append 'console=ttyS0 loglevel=1 pci=off reboot=t panic=-1'

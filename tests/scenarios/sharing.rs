@@ -1,0 +1,33 @@
+//! Host perf, the NMI watchdog, and VMs of both kinds on one CPU.
+
+use crate::harness::Host::Intel;
+use crate::harness::PASSTHROUGH_MODES;
+
+#[test]
+#[ignore = "needs the lab"]
+fn everyone_on_one_cpu_gets_their_own_counts() {
+    for mode in PASSTHROUGH_MODES {
+        let all = Intel.succeed(&format!("./share_one_cpu {mode}"));
+        assert_eq!(all.figures("count"), [10_000_001, 11_000_001, 12_000_001]);
+        assert_eq!(all.figures("at_loop"), [1000, 1100, 1200]);
+        assert!(
+            all.json()["pmu_switches"]["loads"].as_u64().unwrap() > 3,
+            "they hardly took turns"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn cpu_wide_event_is_blind_to_the_guest_and_its_running_time_shows_the_gap() {
+    let host = Intel.succeed(
+        "perf stat -a --no-scale -x ' ' -o counts -e branches:uGH \
+         vmm-passthrough --kernel vmlinux --pmu-passthrough -- ./branch_loop 30000000 1000000; grep branches counts",
+    );
+    assert_eq!(host.figure("count"), 30_000_001);
+    let fields: Vec<_> = host.stdout.lines().last().unwrap().split_whitespace().collect();
+    let (branches, percent_running): (u64, f64) =
+        (fields[0].parse().unwrap(), fields[3].parse().unwrap());
+    assert!((1000..3_000_000).contains(&branches), "{branches}");
+    assert!((1.0..95.0).contains(&percent_running), "{percent_running}");
+}

@@ -1,0 +1,92 @@
+//! Suites that others wrote, and that take many minutes. `cargo xtask test --full` runs them.
+
+use std::time::Duration;
+
+use lab::{Machine, build};
+
+use crate::harness::Host::{self, Intel, StockIntel};
+use crate::harness::run_on;
+
+/// Runs a selftest, on the shim if there is a `mode`, and returns the lines that tell of skips.
+fn kvm_selftest(name: &str, mode: Option<&str>) -> Vec<String> {
+    let host: Host = if mode.is_some() { Intel } else { StockIntel };
+    let mut config = host.config();
+    config.copy.extend(build::kvm_selftests(&build::Kernel::build().unwrap()).unwrap());
+    config.timeout = Duration::from_secs(3600);
+    let mut machine = Machine::boot(&config).unwrap();
+
+    // The tests show their guests all that KVM has, and with VMX the shim would leave them emulated.
+    let parameter = mode.map(|mode| format!("vpmu_default_mode={mode}")).unwrap_or_default();
+    let test = run_on(&mut machine, &format!("load-kvm nested=0 {parameter} && ./{name}"));
+    assert_eq!(test.status, 0);
+    let fallbacks = run_on(
+        &mut machine,
+        "dmesg | grep -E 'no PMU passthrough|stays emulated' | grep -v 'perfmon v1'",
+    );
+    assert_eq!(fallbacks.stdout, "");
+    test.stdout
+        .lines()
+        .filter(|line| line.contains("SKIP") || line.contains("skipping"))
+        .map(str::to_owned)
+        .collect()
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_counters_test_passes_on_stock_kvm() {
+    assert_eq!(kvm_selftest("pmu_counters_test", None), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_counters_test_passes_on_the_shim() {
+    assert_eq!(kvm_selftest("pmu_counters_test", Some("direct")), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_event_filter_test_passes() {
+    for mode in [None, Some("deferred"), Some("direct")] {
+        assert_eq!(kvm_selftest("pmu_event_filter_test", mode), [""; 0]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn vmx_pmu_caps_test_passes() {
+    for mode in [None, Some("direct")] {
+        assert_eq!(kvm_selftest("vmx_pmu_caps_test", mode), [""; 0]);
+    }
+}
+
+fn rr_replays_what_it_recorded(mode: &str) {
+    let mut config = Intel.config();
+    config.copy.push("/usr/bin/rr".into());
+    config.timeout = Duration::from_secs(3600);
+    let guest = run_on(
+        &mut Machine::boot(&config).unwrap(),
+        &format!(
+            "./stress {mode} stay-masked > /dev/null & \
+             vmm --pmu mode={mode} --stats stats.json --copy rr --copy two_threads -- ./record_and_replay && cat stats.json"
+        ),
+    );
+    assert_eq!(guest.status, 0);
+    let [recorded, replayed] = guest.figures("digest")[..] else { panic!("it did not run twice") };
+    assert_eq!(recorded, replayed);
+    let statistics = guest.json();
+    let route = if mode == "direct" { "direct" } else { "trapped" };
+    assert!(statistics["pmis"][route].as_u64().unwrap() >= 20);
+    assert!(statistics["pmu_switches"]["loads"].as_u64().unwrap() >= 20);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn rr_replays_in_a_deferred_guest_while_another_vm_preempts_it() {
+    rr_replays_what_it_recorded("deferred");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn rr_replays_in_a_direct_guest_while_another_vm_preempts_it() {
+    rr_replays_what_it_recorded("direct");
+}

@@ -1,0 +1,28 @@
+//! Programs that others wrote, and that know nothing of the shim.
+
+use lab::Machine;
+
+use crate::harness::Host::Intel;
+use crate::harness::run_on;
+
+#[test]
+#[ignore = "needs the lab"]
+fn qemu_gets_passthrough_from_the_hosts_default_mode_and_our_emulated_mode_does_not() {
+    let mut config = Intel.config();
+    config.copy.extend(
+        [
+            "/usr/bin/qemu-system-x86_64",
+            "/usr/share/qemu/bios-microvm.bin",
+            "/usr/share/qemu/pvh.bin",
+        ]
+        .map(Into::into),
+    );
+    let mut machine = Machine::boot(&config).unwrap();
+
+    let qemu = run_on(&mut machine, "load-kvm vpmu_default_mode=direct && ./run_qemu");
+    assert_eq!([qemu.figure("count"), qemu.figure("at_loop")], [100_001, 1000]);
+    assert!((1000..1050).contains(&qemu.figure("exits")));
+    assert!(
+        run_on(&mut machine, "vmm --pmu mode=emulated -- ./branch_loop").figure("exits") >= 9000
+    );
+}

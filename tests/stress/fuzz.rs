@@ -1,0 +1,101 @@
+//! Random values for every PMU register and LVTPC.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use fastrand::Rng;
+use vmm_sys_util::signal::register_signal_handler;
+use vpmu_core::Mode;
+use vpmu_selftest::guest::registers::*;
+use vpmu_selftest::guest::{Field, Op, TestVm};
+
+const PROGRAMS: usize = 40;
+const OPS_PER_PROGRAM: usize = 250;
+/// Many times what a program takes. A guest that has sent itself INIT never ends.
+const PATIENCE_US: libc::suseconds_t = 10_000;
+
+/// Those that a guest has, those that the hardware hides from it, and their neighbours.
+fn pmu_msrs() -> Vec<u32> {
+    let banks = [LEGACY_COUNTER, COUNTER, SELECTOR, FIXED_COUNTER]
+        .into_iter()
+        .flat_map(|first| first..first + 9);
+    let offcore_debugctl_metrics_capabilities_pebs_and_debug_store =
+        [0x1a6, 0x1a7, 0x1d9, 0x329, 0x345, 0x3f1, 0x3f2, 0x600];
+    banks
+        .chain(FIXED_CTRL..=0x393)
+        .chain(offcore_debugctl_metrics_capabilities_pebs_and_debug_store)
+        .chain([LVTPC])
+        .collect()
+}
+
+/// Uniform values would nearly all fault on their reserved bits.
+fn value(rng: &mut Rng) -> u64 {
+    match rng.u8(..8) {
+        0 => rng.u64(..),
+        1 => 1 << rng.u32(..64),
+        2 => rng.u32(..).into(),
+        3 => WRAP - rng.u64(1..200),
+        4 => USER_BRANCHES | INTERRUPT | rng.u64(..) & 0xff8e_0000,
+        5 => rng.u64(..) & 0x1_000f_0000_00ff,
+        6 => rng.u64(..) & 0xbbb,
+        _ => AS_NMI,
+    }
+}
+
+fn op(rng: &mut Rng, msrs: &[u32]) -> Op {
+    let msr = msrs[rng.usize(..msrs.len())];
+    match rng.u8(..20) {
+        0 => Op::Read(msr),
+        1 => Op::Rdpmc(rng.u32(..) & 0xe000_000f),
+        2 | 3 => Op::Branches(rng.u64(1..300)),
+        4 => Op::Cpuids(rng.u64(1..3)),
+        5 => Op::Leave,
+        // Random values seldom line up to a PMI by themselves.
+        6 => Op::Write(COUNTER + rng.u32(..2), WRAP - rng.u64(1..100)),
+        7 => Op::Write(SELECTOR + rng.u32(..2), USER_BRANCHES | INTERRUPT),
+        8 => Op::Write(LVTPC, if rng.u8(..8) == 0 { rng.u64(..0x2_0000) } else { AS_NMI }),
+        _ => Op::Write(msr, value(rng)),
+    }
+}
+
+extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+
+fn set_alarm(tv_usec: libc::suseconds_t) {
+    let interval = libc::timeval { tv_sec: 0, tv_usec };
+    // SAFETY: the call only reads the timer's setting.
+    unsafe {
+        libc::setitimer(
+            libc::ITIMER_REAL,
+            &libc::itimerval { it_interval: interval, it_value: interval },
+            std::ptr::null_mut(),
+        )
+    };
+}
+
+pub fn registers(mode: Mode, seed: u64) -> Result<()> {
+    register_signal_handler(libc::SIGALRM, interrupt_only)?;
+    // It keeps the shim from winding down between the other VMs.
+    let _bystander = TestVm::new(mode)?;
+    let (mut rng, msrs) = (Rng::with_seed(seed), pmu_msrs());
+    let (mut written, mut faults, mut pmis, mut guests_lost) = (BTreeSet::new(), 0, 0, 0);
+    for _ in 0..PROGRAMS {
+        let program: Vec<_> = (0..OPS_PER_PROGRAM).map(|_| op(&mut rng, &msrs)).collect();
+        let (_vm, mut vcpu) = TestVm::new(mode)?;
+        vcpu.mailbox.set(Field::RearmWith, if rng.bool() { AS_NMI } else { 0 });
+        set_alarm(PATIENCE_US);
+        let outcomes = vcpu.try_run(&program);
+        set_alarm(0);
+
+        pmis += vcpu.mailbox.get(Field::Samples) + vcpu.mailbox.get(Field::Unexplained);
+        guests_lost += u32::from(outcomes.is_err());
+        for (op, outcome) in program.iter().zip(outcomes.unwrap_or_default()) {
+            faults += u32::from(outcome.is_none());
+            written.extend(if let Op::Write(msr, _) = op { Some(*msr) } else { None });
+        }
+    }
+    println!(
+        "registers_missed={} faults={faults} pmis={pmis} guests_lost={guests_lost}",
+        msrs.len() - written.len()
+    );
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Guests that misbehave more than is safe outside the lab.
+//!
+//! `stress MODE BEHAVIOUR [SEED]` prints what came of it as `name=value` pairs.
+
+mod fuzz;
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use vpmu_core::{Mode, Request};
+use vpmu_selftest::guest::Op::{Branches, Hold, Rdpmc, RequestReplay, Spin, Write};
+use vpmu_selftest::guest::registers::*;
+use vpmu_selftest::guest::{Field, TestVm};
+use vpmu_selftest::scheduling::{join, pin_this_thread, set_policy, usable_cpus};
+
+const PERIOD: u64 = 1000;
+
+/// Takes one PMI and leaves LVTPC masked. Then, until it is killed, it takes the CPU from everyone
+/// every few moments, with counters running and overflowed.
+fn stay_masked(mode: Mode) -> Result<()> {
+    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.mailbox.set(Field::RearmWith, 0);
+    let [] = vcpu.run(&[
+        Write(FIXED_CTRL, FIXED_IN_RING_3),
+        Write(GLOBAL_CTRL, FIRST_FIXED | 1),
+        Branches(3 * PERIOD),
+        Spin(10_000),
+    ])?;
+    set_policy(libc::SCHED_FIFO, 1)?;
+    println!("guest_samples={}", vcpu.mailbox.get(Field::Samples));
+    loop {
+        vcpu.run::<1>(&[Branches(100), Rdpmc(0)])?;
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// Rearms LVTPC in its NMI handler and stays there, until `enough` says so.
+fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Result<TestVm> {
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    let (cpu, mailbox) = (usable_cpus()?[0], vcpu.mailbox.clone());
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    mailbox.set(Field::HoldInHandler, 1);
+    thread::scope(|scope| {
+        let guest =
+            scope.spawn(|| pin_this_thread(cpu).and_then(|()| vcpu.sample(&[Branches(PERIOD)])));
+        mailbox.wait_for_hold()?;
+        println!("holding");
+        while !enough(&vm)? {
+            thread::sleep(Duration::from_millis(15));
+        }
+        mailbox.set(Field::Released, 1);
+        join(guest)
+    })?;
+    Ok(vm)
+}
+
+fn be_demoted(mode: Mode) -> Result<()> {
+    let vm = stay_in_handler(mode, |vm| Ok(vm.pmu.statistics()?.demotions.blocking > 0))?;
+    let statistics = vm.pmu.statistics()?;
+    println!("demotions={} replays={}", statistics.demotions.blocking, statistics.nmi_replays);
+    println!("{}", statistics.warning().unwrap_or_default());
+    Ok(())
+}
+
+/// Asks for replays as fast as it can, for a few milliseconds.
+fn pester(mode: Mode) -> Result<()> {
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    let started = std::time::Instant::now();
+    let answers = vcpu.read_all(&[RequestReplay; 7000])?;
+    let count =
+        |answer: i32| answers.iter().filter(|&&found| found.cast_signed() == answer.into()).count();
+    println!(
+        "granted={} busy={} elapsed_ms={}",
+        count(0),
+        count(-libc::EBUSY),
+        started.elapsed().as_millis()
+    );
+    println!(
+        "counted={} seen_by_guest={}",
+        vm.pmu.statistics()?.replay_requests,
+        vcpu.mailbox.get(Field::Unexplained)
+    );
+    Ok(())
+}
+
+/// Spins with a PMI armed, until it is killed.
+fn spin(mode: Mode) -> Result<()> {
+    pin_this_thread(usable_cpus()?[0])?;
+    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    println!("holding");
+    vcpu.run::<0>(&[Hold]).map(drop)
+}
+
+/// Tries each other mode on a VM that has run.
+fn change_mode(mode: Mode) -> Result<()> {
+    let (mut vm, _vcpu) = TestVm::new(mode)?;
+    for &other in Mode::ALL.iter().filter(|&&other| other != mode) {
+        let outcome =
+            vm.pmu.change_mode(&vm.fd, other).and_then(|()| vm.pmu.change_mode(&vm.fd, mode));
+        println!(
+            "{other}: {}",
+            outcome.map_or_else(|error| error.to_string(), |()| "there and back".into())
+        );
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let Request::Exactly(mode) = arguments.first().context("no mode")?.parse()? else {
+        bail!("name a mode")
+    };
+    match arguments.get(1).context("no behaviour")?.as_str() {
+        "stay-masked" => stay_masked(mode),
+        "stay-in-handler" => stay_in_handler(mode, |_| Ok(false)).map(drop),
+        "be-demoted" => be_demoted(mode),
+        "pester" => pester(mode),
+        "spin" => spin(mode),
+        "change-mode" => change_mode(mode),
+        "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),
+        other => bail!("no behaviour is called {other}"),
+    }
+}

@@ -1,0 +1,178 @@
+//! `cargo xtask mutate`: takes each safeguard out of a copy of the shim, and expects the scenario
+//! that guards it to fail. The shim itself has no switch for any of them.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use lab::build::{SHIM_OVERRIDE, Step, capture, cargo, workspace};
+
+struct Mutation {
+    safeguard: &'static str,
+    file: &'static str,
+    original: &'static str,
+    replacement: &'static str,
+    scenario: &'static str,
+    /// What the failure must show, so that a broken build does not pass for one.
+    symptom: &'static str,
+}
+
+const MUTATIONS: &[Mutation] = &[
+    Mutation {
+        safeguard: "state-switch",
+        file: "vpmu_switch.c",
+        original: "wrmsrl(MSR_IA32_PMC0 + i, shown ? pmu->gp_counters[i].counter : 0);",
+        replacement: "",
+        scenario: "safeguards::vms_and_host_processes_on_one_cpu_are_isolated",
+        symptom: "FAIL",
+    },
+    Mutation {
+        safeguard: "scrubbing",
+        file: "vpmu_switch.c",
+        original: "replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);",
+        replacement: "",
+        scenario: "safeguards::host_finds_nothing_of_a_guests_in_the_pmu",
+        symptom: "counters",
+    },
+    Mutation {
+        safeguard: "skid-reinjection",
+        file: "vpmu_nmi.c",
+        original: "if (route & VPMU_ROUTE_INJECT_PMI)",
+        replacement: "if (route & VPMU_ROUTE_INJECT_PMI && kvm_handling_nmi_from_guest(vcpu))",
+        scenario: "safeguards::pmis_that_skid_into_the_host_are_reinjected_once",
+        symptom: "FAIL",
+    },
+    Mutation {
+        safeguard: "skid-wait",
+        file: "vpmu_nmi.c",
+        original: "#define MAX_SKID_US\t\t20",
+        replacement: "#define MAX_SKID_US 0",
+        scenario: "safeguards::pmis_that_skid_past_a_put_are_not_lost",
+        symptom: "NMI received for unknown reason",
+    },
+    Mutation {
+        safeguard: "nmi-unblock",
+        file: "vpmu_nmi.c",
+        original: "\t\tiret_to_self();",
+        replacement: "\t\tbarrier();",
+        scenario: "safeguards::host_code_never_inherits_a_guests_nmi_blocking",
+        symptom: "host_samples",
+    },
+    Mutation {
+        safeguard: "pmi-unmask",
+        file: "vpmu_nmi.c",
+        original: "apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));",
+        replacement: "",
+        scenario: "safeguards::guest_that_leaves_pmis_masked_costs_the_host_none",
+        symptom: "samples",
+    },
+    Mutation {
+        safeguard: "replay",
+        file: "vpmu_replay.c",
+        original: "\tvpmu_send_replay();\n\tif (vcpu &&",
+        replacement: "\tif (vcpu &&",
+        scenario: "safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does",
+        symptom: "still runs after",
+    },
+    Mutation {
+        safeguard: "filter",
+        file: "vpmu_emulate.c",
+        original: " && kvm_pmu_filter_allows(pmc)",
+        replacement: "",
+        scenario: "safeguards::counts_are_exact_and_filtered",
+        symptom: "denied=4140",
+    },
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Take out only these safeguards
+    safeguards: Vec<String>,
+}
+
+impl Mutation {
+    fn apply(&self, shim: &Path) -> Result<()> {
+        let path = shim.join("src/vmx").join(self.file);
+        let source = fs::read_to_string(&path)?;
+        ensure!(
+            source.matches(self.original).count() == 1,
+            "the mutation {} does not fit {}",
+            self.safeguard,
+            self.file
+        );
+        Ok(fs::write(path, source.replace(self.original, self.replacement))?)
+    }
+
+    /// The line of the scenario's failure that shows the symptom, unless it passed.
+    fn symptom_shown(&self) -> Result<Option<String>> {
+        let copy = tempfile::tempdir()?;
+        capture(
+            Command::new("cp").arg("-r").arg(workspace().join("kernel-shim/.")).arg(copy.path()),
+        )?;
+        self.apply(copy.path())?;
+
+        let step = Step::begin(format!("Without {}: {}", self.safeguard, self.scenario));
+        let mut test = cargo();
+        test.args([
+            "test",
+            "--workspace",
+            "--test",
+            "scenarios",
+            "--",
+            "--ignored",
+            "--exact",
+            self.scenario,
+        ]);
+        let output = test.env(SHIM_OVERRIDE, copy.path()).output()?;
+        step.finish();
+        if output.status.success() {
+            return Ok(None);
+        }
+        let log = String::from_utf8_lossy(&output.stdout);
+        let line = log.lines().find(|line| {
+            !line.starts_with("test ") && !line.starts_with('$') && line.contains(self.symptom)
+        });
+        let line = line.with_context(|| {
+            format!(
+                "it failed for another reason:\n{log}{}",
+                String::from_utf8_lossy(&output.stderr)
+            )
+        })?;
+        Ok(Some(line.trim().to_owned()))
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let names: Vec<_> = MUTATIONS.iter().map(|mutation| mutation.safeguard).collect();
+    if let Some(unknown) = args.safeguards.iter().find(|name| !names.contains(&name.as_str())) {
+        bail!("no safeguard is called {unknown:?}\n  try: {}", names.join(", "));
+    }
+    let chosen = |mutation: &&Mutation| {
+        args.safeguards.is_empty() || args.safeguards.iter().any(|name| name == mutation.safeguard)
+    };
+    let mut unnoticed = Vec::new();
+    for mutation in MUTATIONS.iter().filter(chosen) {
+        match mutation.symptom_shown()? {
+            Some(line) => println!("caught  {}: {line}", mutation.safeguard),
+            None => unnoticed.push(mutation.safeguard),
+        }
+    }
+    ensure!(unnoticed.is_empty(), "no scenario failed without: {}", unnoticed.join(", "));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mutation_still_fits_the_shim() {
+        for mutation in MUTATIONS {
+            let source =
+                fs::read_to_string(workspace().join("kernel-shim/src/vmx").join(mutation.file))
+                    .unwrap();
+            assert_eq!(source.matches(mutation.original).count(), 1, "{}", mutation.safeguard);
+        }
+    }
+}

@@ -58,8 +58,6 @@ int main(int argc, char **argv)
 
 	event = open_branch_sampler(period, argc > 3 ? 0 : THIS_TASK);
 	ring = map_event(event, DATA_PAGES);
-	/* Starts on a fresh timer tick, as perf limits the samples in each. */
-	usleep(10000);
 
 	exits = lab_exits_but_timers();
 	ticks = __rdtsc();

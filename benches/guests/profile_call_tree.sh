@@ -11,6 +11,6 @@ echo "== alone"
 echo "== stat"
 perf stat -e cycles:u,instructions:u,branches:u,branch-misses:u ./call_tree "$1" > /dev/null
 echo "== record"
-perf record -o perf.data --quiet --no-buildid -e cycles:u -c "$2" ./call_tree "$1"
+perf record -o perf.data --quiet --no-buildid --no-bpf-event -e cycles:u -c "$2" ./call_tree "$1"
 echo "== report"
 perf report -i perf.data --stdio --quiet --sort symbol --percent-limit 1

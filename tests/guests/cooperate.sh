@@ -5,11 +5,11 @@ ready=$(mktemp -u)
 mkfifo "$ready"
 vmm-passthrough --kernel vmlinux --pmu mode=direct --cpus 'affinity=[0@[1]]' --stats stats.json \
 	--copy /lab/modules/vpmu_guest.ko --copy branch_loop -- \
-	sh -c 'insmod /lab/modules/vpmu_guest.ko && echo && ./branch_loop 10000000000 1000000' > "$ready" &
+	sh -c 'insmod /lab/modules/vpmu_guest.ko && ./branch_loop && ./branch_loop 10000000000 1000000' > "$ready" &
 exec 3< "$ready"
 read -r _ <&3
-# Past the workload's own pause, and into its loop.
-usleep 16000
+# From the end of the first run, whose event takes long to open, into the loop of the second.
+usleep 5000
 taskset 1 ./time_backtrace
 kill $!
 wait $! || true

@@ -6,6 +6,7 @@ mkdir "$root/bin" "$root/proc"
 cp /bin/busybox /lab/bin/unthrottle-perf branch_loop "$root/bin"
 cat > "$root/init" <<'INIT'
 #!/bin/busybox sh
+/bin/busybox --install -s /bin
 mount -t proc proc /proc
 sh /bin/unthrottle-perf
 /bin/branch_loop

@@ -3,6 +3,7 @@
 #
 # Runs branch_loop at once in a passthrough VM, in an emulated one and on the host, under the NMI
 # watchdog and a CPU-wide perf record, which takes the PMU back at every tick to adjust its period.
+# A third VM preempts them all, every few moments.
 set -e
 cd "$(mktemp -d)"
 cp /lab/run/branch_loop .
@@ -25,7 +26,11 @@ exec 5> go-emulated 6< ready-emulated
 read -r _ <&4
 read -r _ <&6
 
-perf record --quiet --no-buildid -o perf.data -a -e cycles -F 1000 -- \
+/lab/run/stress "$1" stay-masked > /dev/null &
+intruder=$!
+# Without its thread for BPF events, with which perf 6.1 sometimes crashes as it exits.
+perf record --quiet --no-buildid --no-bpf-event -o perf.data -a -e cycles -F 1000 -- \
 	sh -c 'echo >&3; echo >&5; ./branch_loop 12000000 10000 > host; cat <&4; cat <&6'
+kill $intruder
 wait
 cat passthrough emulated host stats.json

@@ -107,7 +107,8 @@ fn icelakes_counters_are_exact_and_its_hidden_ones_read_zero() {
 #[ignore = "needs the lab"]
 fn pmis_that_skid_into_the_host_are_reinjected_once() {
     let report = Skidding(300).selftest("sampling/skid_past_exits");
-    assert_eq!(report.figures("reinjected"), [100, 100]);
+    // The last overflow has no CPUID after it.
+    assert_eq!(report.figures("reinjected"), [99, 99]);
     Skidding(300).selftest("sampling/emulated_overflows");
 }
 
@@ -123,6 +124,17 @@ fn pmis_that_skid_past_a_put_are_not_lost() {
         "isolation/host_process",
     ] {
         host.selftest(check);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host() {
+    for mode in PASSTHROUGH_MODES {
+        let guest = Skidding(2500).succeed(&format!("./stress {mode} acknowledge-early"));
+        // Another exit in between lets a PMI overtake the acknowledgement.
+        assert!(guest.figure("hidden") >= 45);
+        assert_eq!(guest.figure("hidden") + guest.figure("not_hidden"), 50);
     }
 }
 
@@ -221,7 +233,7 @@ fn guest_that_keeps_nmis_blocked_is_demoted() {
     let guest =
         Intel.succeed(&format!("{}; ./stress direct be-demoted", with_parameter("replay_ms", "1")));
     assert_eq!(guest.figure("demotions"), 1);
-    assert!(guest.figure("replays") <= 12, "it went direct again");
+    assert_eq!(guest.figure("replays_since"), 0, "it went direct again");
     assert!(guest.stdout.contains("kept NMIs blocked"));
 }
 
@@ -284,7 +296,8 @@ fn killing_the_vmm_in_mid_sample_leaves_the_host_right_and_the_module_reloadable
     for (host, mode) in [(Intel, "deferred"), (Intel, "direct"), (ExclusiveIntel, "direct")] {
         let reload = "load-kvm && vmm-passthrough selftest sampling/nmi";
         assert_eq!(
-            survive(host, &format!("./kill_in_mid_sample {mode} 50 && {reload}")).figure("killed"),
+            survive(host, &format!("./kill_in_mid_sample mode={mode} 50 && {reload}"))
+                .figure("killed"),
             50
         );
     }

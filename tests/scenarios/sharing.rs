@@ -11,7 +11,7 @@ fn everyone_on_one_cpu_gets_their_own_counts() {
         assert_eq!(all.figures("count"), [10_000_001, 11_000_001, 12_000_001]);
         assert_eq!(all.figures("at_loop"), [1000, 1100, 1200]);
         assert!(
-            all.json()["pmu_switches"]["loads"].as_u64().unwrap() > 3,
+            all.json()["pmu_switches"]["loads"].as_u64().unwrap() > 20,
             "they hardly took turns"
         );
     }

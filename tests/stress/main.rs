@@ -4,12 +4,13 @@
 
 mod fuzz;
 
+use std::cell::OnceCell;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use vpmu_core::{Mode, Request};
-use vpmu_selftest::guest::Op::{Branches, Hold, Rdpmc, RequestReplay, Spin, Write};
+use vpmu_selftest::guest::Op::{Branches, Hold, Leave, Rdpmc, RequestReplay, Spin, Write};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, TestVm};
 use vpmu_selftest::scheduling::{join, pin_this_thread, set_policy, usable_cpus};
@@ -48,7 +49,7 @@ fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Resu
         mailbox.wait_for_hold()?;
         println!("holding");
         while !enough(&vm)? {
-            thread::sleep(Duration::from_millis(15));
+            thread::sleep(Duration::from_millis(4));
         }
         mailbox.set(Field::Released, 1);
         join(guest)
@@ -56,10 +57,16 @@ fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Resu
     Ok(vm)
 }
 
+/// Stays in its handler until it is demoted, and for a while after.
 fn be_demoted(mode: Mode) -> Result<()> {
-    let vm = stay_in_handler(mode, |vm| Ok(vm.pmu.statistics()?.demotions.blocking > 0))?;
+    let at_demotion = OnceCell::new();
+    let vm = stay_in_handler(mode, |vm| {
+        let statistics = vm.pmu.statistics()?;
+        Ok(statistics.demotions.blocking > 0 && at_demotion.set(statistics.nmi_replays).is_err())
+    })?;
     let statistics = vm.pmu.statistics()?;
-    println!("demotions={} replays={}", statistics.demotions.blocking, statistics.nmi_replays);
+    let replays_since = statistics.nmi_replays - at_demotion.get().unwrap_or(&0);
+    println!("demotions={} replays_since={replays_since}", statistics.demotions.blocking);
     println!("{}", statistics.warning().unwrap_or_default());
     Ok(())
 }
@@ -82,6 +89,21 @@ fn pester(mode: Mode) -> Result<()> {
         "counted={} seen_by_guest={}",
         vm.pmu.statistics()?.replay_requests,
         vcpu.mailbox.get(Field::Unexplained)
+    );
+    Ok(())
+}
+
+/// Hides each overflow while its PMI still skids, and has the vCPU put.
+fn acknowledge_early(mode: Mode) -> Result<()> {
+    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    let round =
+        [Write(COUNTER, WRAP - 1), Branches(1), Write(STATUS_RESET, 1), Leave, Spin(10_000)];
+    let [] = vcpu.run(&round.repeat(50))?;
+    println!(
+        "hidden={} not_hidden={}",
+        vcpu.mailbox.get(Field::Unexplained),
+        vcpu.mailbox.get(Field::Samples)
     );
     Ok(())
 }
@@ -119,6 +141,7 @@ fn main() -> Result<()> {
         "stay-in-handler" => stay_in_handler(mode, |_| Ok(false)).map(drop),
         "be-demoted" => be_demoted(mode),
         "pester" => pester(mode),
+        "acknowledge-early" => acknowledge_early(mode),
         "spin" => spin(mode),
         "change-mode" => change_mode(mode),
         "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),

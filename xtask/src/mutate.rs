@@ -46,8 +46,8 @@ const MUTATIONS: &[Mutation] = &[
     Mutation {
         safeguard: "skid-wait",
         file: "vpmu_nmi.c",
-        original: "#define MAX_SKID_US\t\t20",
-        replacement: "#define MAX_SKID_US 0",
+        original: "\tawait_skidding_pmi();",
+        replacement: "\t(void)await_skidding_pmi;",
         scenario: "safeguards::pmis_that_skid_past_a_put_are_not_lost",
         symptom: "NMI received for unknown reason",
     },

@@ -25,7 +25,8 @@
 #define NMI_CONTROLS		(PIN_BASED_NMI_EXITING | PIN_BASED_VIRTUAL_NMIS)
 #define NMI_HANDLER_NAME	"kvm-vpmu"
 
-/* Far longer than an NMI takes to arrive, and short enough to spin for. */
+/* Longer than an NMI takes to arrive, and short enough to spin for. */
+#define USUAL_SKID_US		1
 #define MAX_SKID_US		20
 #define MAX_SELF_NMI_US		1000
 
@@ -183,23 +184,22 @@ void vpmu_nmi_load(struct kvm_vcpu *vcpu)
 /*
  * A counter that overflowed just before the exit may not have interrupted yet.
  * Masking would drop that PMI, and handing LVTPC back would give it to the next
- * owner, perhaps straight into another guest.  So wait for it.  If none comes,
- * the overflow was an old one that the guest had not acknowledged.
+ * owner, perhaps straight into another guest.  So wait for it: long if there
+ * is an overflow to show for it, and briefly if not, as the guest may have
+ * cleared the bit in time.
  */
 static void await_skidding_pmi(void)
 {
 	u64 status;
-	int waited;
+	int left;
 
 	notice_direct_pmi();
 	if (!this_cpu_read(nmi_state.armed))
 		return;
 
 	rdmsrl(MSR_CORE_PERF_GLOBAL_STATUS, status);
-	if (!status)
-		return;
-
-	for (waited = 0; waited < MAX_SKID_US && this_cpu_read(nmi_state.armed); waited++)
+	left = status ? MAX_SKID_US : USUAL_SKID_US;
+	while (left-- && this_cpu_read(nmi_state.armed))
 		udelay(1);
 }
 

@@ -2,5 +2,5 @@
 # In a guest: has rr record two racing threads with short time slices, and replay them.
 set -e
 export _RR_TRACE_DIR=/tmp/traces
-./rr record --no-syscall-buffer --num-cpu-ticks=20000 ./two_threads
-./rr replay --autopilot
+usr/bin/rr record --no-syscall-buffer --num-cpu-ticks=20000 ./two_threads
+usr/bin/rr replay --autopilot

@@ -1,5 +1,6 @@
 //! Suites that others wrote, and that take many minutes. `cargo xtask test --full` runs them.
 
+use std::process::Command;
 use std::time::Duration;
 
 use lab::{Machine, build};
@@ -61,13 +62,20 @@ fn vmx_pmu_caps_test_passes() {
 
 fn rr_replays_what_it_recorded(mode: &str) {
     let mut config = Intel.config();
-    config.copy.push("/usr/bin/rr".into());
+    // rr looks for its helpers relative to itself.
+    let staging = tempfile::tempdir().unwrap();
+    let copied = Command::new("cp")
+        .args(["-r", "--parents", "/usr/bin/rr", "/usr/lib/rr"])
+        .arg(staging.path())
+        .status();
+    assert!(copied.unwrap().success());
+    config.copy.push(staging.path().join("usr"));
     config.timeout = Duration::from_secs(3600);
     let guest = run_on(
         &mut Machine::boot(&config).unwrap(),
         &format!(
             "./stress {mode} stay-masked > /dev/null & \
-             vmm --pmu mode={mode} --stats stats.json --copy rr --copy two_threads -- ./record_and_replay && cat stats.json"
+             vmm --pmu mode={mode} --stats stats.json --copy usr --copy two_threads -- ./record_and_replay && cat stats.json"
         ),
     );
     assert_eq!(guest.status, 0);

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use super::binary::fill_callback;
 use super::cpu::Cpu;
 use super::with_cpu;
-use crate::model::{CacheLevel, Tick};
+use crate::model::Tick;
 
 /// A tick that has begun. A fault or a VM exit abandons it, so it counts for nothing.
 pub struct Step {
@@ -59,6 +59,7 @@ extern "C" fn after_execution(id: u32) {
             return false;
         }
         step.tick.retired = !(step.repeats && cpu.rip() == step.rip);
+        step.tick.add_cache_access(state.code_cache.access(step.rip));
         state.pmu.tick(&step.tick)
     });
     if pmi {
@@ -106,15 +107,15 @@ extern "C" fn memory_access(
         let Some(Step { tick, .. }) = &mut state.step else { return };
         tick.load |= access != WRITE;
         tick.store |= access != READ;
-        let level = state.cache.access(physical);
-        tick.cache_references =
-            tick.cache_references.saturating_add((level != CacheLevel::Inner).into());
-        tick.cache_misses = tick.cache_misses.saturating_add((level == CacheLevel::Memory).into());
+        tick.add_cache_access(state.data_cache.access(physical));
     });
 }
 
-extern "C" fn flush_line(id: u32, _linear: u64, physical: u64) {
-    with_cpu(id, |state| state.cache.flush(physical));
+extern "C" fn flush_line(id: u32, linear: u64, physical: u64) {
+    with_cpu(id, |state| {
+        state.data_cache.flush(physical);
+        state.code_cache.flush(linear);
+    });
 }
 
 /// A halted CPU has no ticks for a PMI to skid over.

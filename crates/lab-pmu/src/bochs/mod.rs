@@ -22,7 +22,10 @@ use crate::model::{BranchPredictor, Cache, Pmu, Shape};
 /// What this library adds to one CPU.
 struct CpuState {
     pmu: Pmu,
-    cache: Cache,
+    /// By physical address.
+    data_cache: Cache,
+    /// By linear address, which is all that Bochs tells of a fetch.
+    code_cache: Cache,
     predictor: BranchPredictor,
     /// The tick in progress, while the PMU is interested in it.
     step: Option<execution::Step>,
@@ -50,7 +53,8 @@ impl Machine {
     fn add_cpu(&mut self) {
         self.cpus.push(CpuState {
             pmu: Pmu::new(self.shape, self.skid),
-            cache: Cache::default(),
+            data_cache: Cache::default(),
+            code_cache: Cache::default(),
             predictor: BranchPredictor::default(),
             step: None,
             exits: [0; vmx::EXIT_REASONS],

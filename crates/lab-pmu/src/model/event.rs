@@ -1,5 +1,7 @@
 //! What a tick of execution did, and which events that amounts to.
 
+use super::CacheLevel;
+
 /// What the CPU did in one tick: an instruction, or one step of a repeated string instruction.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tick {
@@ -21,6 +23,15 @@ pub struct Tick {
     pub cache_references: u8,
     /// Those of them that missed it.
     pub cache_misses: u8,
+}
+
+impl Tick {
+    /// Accounts for a fetch, a load or a store that found its line at `level`.
+    pub fn add_cache_access(&mut self, level: CacheLevel) {
+        self.cache_references =
+            self.cache_references.saturating_add((level != CacheLevel::Inner).into());
+        self.cache_misses = self.cache_misses.saturating_add((level == CacheLevel::Memory).into());
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

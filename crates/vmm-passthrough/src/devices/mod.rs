@@ -12,6 +12,9 @@ use crate::ending::Stop;
 
 pub const NOTHING_THERE: u8 = 0xff;
 
+/// All ones here would make the guest take each NMI that it cannot explain for a hardware error.
+const NMI_REASON_PORT: u16 = 0x61;
+
 pub struct Devices {
     pub console: Option<Console>,
     pub mailbox: Option<Mailbox>,
@@ -27,7 +30,7 @@ impl Devices {
             self.mailbox.as_ref().zip(Uart::DOORBELL.register(port))
         {
             *byte = mailbox.doorbell().read(register);
-        } else if matches!(port, power::ACPI_PORT | power::KEYBOARD_PORT) {
+        } else if matches!(port, power::ACPI_PORT | power::KEYBOARD_PORT | NMI_REASON_PORT) {
             *byte = 0;
         }
     }

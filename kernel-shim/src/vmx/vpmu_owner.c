@@ -13,8 +13,8 @@
 #include "x86.h"
 #include "vmx.h"
 
-static typeof(&x86_pmu_lend) perf_lend __read_mostly;
-static typeof(&x86_pmu_return) perf_return __read_mostly;
+static typeof(x86_pmu_lend) *perf_lend __read_mostly;
+static typeof(x86_pmu_return) *perf_return __read_mostly;
 
 static DEFINE_MUTEX(ownership_lock);
 static unsigned int nr_vms;

@@ -19,6 +19,9 @@ use crate::vcpu::Vcpus;
 use crate::vm::{Vm, open_kvm};
 use crate::{Config, Ending, Serial};
 
+/// Linux would call the lack of PCI fatal, and that line would pass for the cause of a later failure.
+const WITHOUT_PCI: &str = "pci=off initcall_blacklist=pci_arch_init";
+
 /// Boots a VM and waits for it to end.
 ///
 /// `notify` gets each one-line notice for the user, such as which kernel was found. While the VM
@@ -115,8 +118,7 @@ fn prepare_payload(
         .map(|(command, copy_out)| command::pack(command, copy_out.roots()))
         .transpose()?;
 
-    // Linux complains of a machine without PCI unless it is told.
-    let mut arguments = vec![power::KERNEL_ARGUMENTS.to_owned(), "pci=off".into()];
+    let mut arguments = vec![power::KERNEL_ARGUMENTS.to_owned(), WITHOUT_PCI.into()];
     let mut uarts = Vec::new();
     if *config.console() != Serial::Off {
         arguments.push("console=ttyS0".into());

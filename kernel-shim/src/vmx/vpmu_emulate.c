@@ -23,13 +23,13 @@ static bool is_selector(struct kvm_vcpu *vcpu, u32 msr)
 }
 
 /*
- * KVM is about to use struct kvm_pmu.  Apart from the selectors, that happens
- * to a loaded PMU only through the emulator or an MSR filter, so it is enough
- * to save everything and let the next entry load it again.
+ * KVM is about to use struct kvm_pmu, where the selectors and GLOBAL_CTRL are
+ * always current.  The rest seldom traps while it is loaded, so it is enough to
+ * save everything and let the next entry load it again.
  */
 void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr)
 {
-	if (!is_selector(vcpu, msr))
+	if (msr != MSR_CORE_PERF_GLOBAL_CTRL && !is_selector(vcpu, msr))
 		vpmu_put(vcpu);
 }
 

@@ -194,6 +194,17 @@ bool vpmu_is_passthrough_msr(u32 msr)
 }
 
 /*
+ * The hardware does not fault on a counter that user space has left out of the
+ * guest's CPUID, so such a guest traps wherever it could name one.  Counters
+ * that KVM never shows are let pass, or no guest of an Ice Lake would gain.
+ */
+static bool has_every_counter(struct kvm_pmu *pmu)
+{
+	return pmu->nr_arch_gp_counters == kvm_pmu_cap.num_counters_gp &&
+	       pmu->nr_arch_fixed_counters == kvm_pmu_cap.num_counters_fixed;
+}
+
+/*
  * The selectors and FIXED_CTR_CTRL always trap: they must be filtered, and
  * their AnyThread bits would count what the sibling thread does.
  */
@@ -210,8 +221,12 @@ static void set_msr_intercepts(struct kvm_vcpu *vcpu, bool trap)
 	for (i = 0; i < pmu->nr_arch_fixed_counters; i++)
 		vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_FIXED_CTR0 + i, MSR_TYPE_RW, trap);
 
-	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_CTRL, MSR_TYPE_RW, trap);
+	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_CTRL, MSR_TYPE_R, trap);
 	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_STATUS, MSR_TYPE_R, trap);
+	if (!has_every_counter(pmu))
+		return;
+
+	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_CTRL, MSR_TYPE_W, trap);
 	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_OVF_CTRL, MSR_TYPE_W, trap);
 }
 
@@ -227,7 +242,8 @@ static void expose_hardware(struct vcpu_vmx *vmx)
 
 	vmx_stop_switching_perf_msrs(&vmx->vcpu);
 	set_msr_intercepts(&vmx->vcpu, false);
-	exec_controls_clearbit(vmx, CPU_BASED_RDPMC_EXITING);
+	if (has_every_counter(vcpu_to_pmu(&vmx->vcpu)))
+		exec_controls_clearbit(vmx, CPU_BASED_RDPMC_EXITING);
 	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vmcs_write64(GUEST_IA32_PERF_GLOBAL_CTRL, vpmu->entry_global_ctrl);

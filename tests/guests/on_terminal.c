@@ -52,6 +52,8 @@ int main(int argc, char **argv)
 	if (separator + 1 >= argc || openpty(&terminal, &command_end, NULL, NULL, NULL))
 		errx(2, "no command, or no terminal");
 	tcgetattr(terminal, &original);
+	/* Unbuffered, so that the transcript survives the alarm. */
+	setbuf(stdout, NULL);
 	alarm(120);
 
 	command = fork();

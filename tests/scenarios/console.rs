@@ -16,8 +16,12 @@ fn at_the_prompt(steps: &str) -> Outcome {
 #[test]
 #[ignore = "needs the lab"]
 fn shell_answers_takes_ctrl_c_and_powers_off() {
-    let steps = r"$'send=(echo $((6*7)); exec sleep 1000)\r' expect=42 $'send=\003' 'expect=guest> ' $'send=poweroff -f\r'";
-    assert_eq!(at_the_prompt(steps).figure("status"), 0);
+    let steps = [
+        // The program that prints is the one to interrupt, so the signal cannot fall before an exec.
+        r#"$'send=awk "BEGIN { print 6*7; fflush(); while (1); }"\r' expect=42"#,
+        r"$'send=\003' 'expect=guest> ' $'send=poweroff -f\r'",
+    ];
+    assert_eq!(at_the_prompt(&steps.join(" ")).figure("status"), 0);
 }
 
 #[test]

@@ -172,7 +172,7 @@ impl Site {
     pub fn footnote(self) -> &'static str {
         match self {
             Self::Lab => {
-                "Emulated: a tick is one instruction, and an exit costs far more on hardware."
+                "Emulated: a tick, and a cycle, is one instruction. On hardware an exit costs far more."
             }
             Self::RealHost => {
                 "Measured on this host: a tick is one cycle of the TSC. Only the lab counts exits."

@@ -65,9 +65,10 @@ impl Column {
 
 fn print_section(heading: &str, text: &str) {
     println!("\n{heading}");
-    text.lines()
-        .filter(|line| !line.trim().is_empty())
-        .for_each(|line| println!("  {}", line.trim_end()));
+    // perf's seconds mean nothing in the lab, and its columns of dashes nothing anywhere.
+    for line in text.lines().filter(|line| !line.trim().is_empty() && !line.contains(" seconds ")) {
+        println!("  {}", line.trim_end_matches([' ', '-']));
+    }
 }
 
 pub fn run() -> Result<()> {

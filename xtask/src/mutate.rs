@@ -33,7 +33,7 @@ const MUTATIONS: &[Mutation] = &[
         original: "replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);",
         replacement: "",
         scenario: "safeguards::host_finds_nothing_of_a_guests_in_the_pmu",
-        symptom: "counters",
+        symptom: "failed: counters",
     },
     Mutation {
         safeguard: "skid-reinjection",
@@ -57,7 +57,7 @@ const MUTATIONS: &[Mutation] = &[
         original: "\t\tiret_to_self();",
         replacement: "\t\tbarrier();",
         scenario: "safeguards::host_code_never_inherits_a_guests_nmi_blocking",
-        symptom: "host_samples",
+        symptom: "(not 20 or more)",
     },
     Mutation {
         safeguard: "pmi-unmask",
@@ -65,7 +65,7 @@ const MUTATIONS: &[Mutation] = &[
         original: "apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));",
         replacement: "",
         scenario: "safeguards::guest_that_leaves_pmis_masked_costs_the_host_none",
-        symptom: "samples",
+        symptom: "right: [10000, ",
     },
     Mutation {
         safeguard: "replay",
@@ -73,7 +73,7 @@ const MUTATIONS: &[Mutation] = &[
         original: "\tvpmu_send_replay();\n\tif (vcpu &&",
         replacement: "\tif (vcpu &&",
         scenario: "safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does",
-        symptom: "still runs after",
+        symptom: "the lab's host hangs",
     },
     Mutation {
         safeguard: "filter",

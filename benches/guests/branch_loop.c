@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * branch_loop [BRANCHES [PERIOD [cpu-wide]]]
+ * branch_loop [BRANCHES [PERIOD [cpu-wide | lbr]]]
  *
  * Runs a loop of BRANCHES user branches (100,000) and samples every PERIOD-th (100). The count is
  * one more than BRANCHES, as the SYSCALL that stops the event is a branch too. A CPU-wide
- * event is on CPU 0, and counts whatever else runs there.
+ * event is on CPU 0, and counts whatever else runs there. With lbr, each sample has the last
+ * branches, and those that are not the loop's own are counted as foreign.
  */
+#include <stdbool.h>
 #include <sys/ioctl.h>
 
 #include "workload.h"
 
-/* Room for 16,384 samples, and within what an ordinary user may lock. */
-#define DATA_PAGES 64
+/* Room for 32,768 samples, or 650 with branches, and within what an ordinary user may lock. */
+#define DATA_PAGES 128
 
 extern const char loop_start[], loop_end[];
 
@@ -34,13 +36,14 @@ static void __attribute__((noipa)) run_counted_loop(int event, uint64_t branches
 		     : "rax", "rcx", "rsi", "r11", "cc", "memory");
 }
 
-static int open_branch_sampler(uint64_t period, int cpu)
+static int open_branch_sampler(uint64_t period, int cpu, bool lbr)
 {
 	return open_event(cpu, (struct perf_event_attr){
 		.type = PERF_TYPE_HARDWARE,
 		.config = PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
 		.sample_period = period,
-		.sample_type = PERF_SAMPLE_IP,
+		.sample_type = PERF_SAMPLE_IP | (lbr ? PERF_SAMPLE_BRANCH_STACK : 0),
+		.branch_sample_type = lbr ? PERF_SAMPLE_BRANCH_ANY : 0,
 		.disabled = 1,
 		.exclude_kernel = 1,
 	});
@@ -49,38 +52,46 @@ static int open_branch_sampler(uint64_t period, int cpu)
 int main(int argc, char **argv)
 {
 	uint64_t branches = argument(argc, argv, 1, 100000), period = argument(argc, argv, 2, 100);
-	uint64_t samples = 0, at_loop = 0, throttles = 0, ticks, exits;
+	uint64_t samples = 0, at_loop = 0, throttles = 0, recorded = 0, foreign = 0;
+	bool lbr = argc > 3 && !strcmp(argv[3], "lbr");
 	struct perf_event_mmap_page *ring;
+	struct cost cost;
 	int event;
 
 	/* On stock KVM, the host's first perf event stalls the guest for a long time. */
-	run_counted_loop(open_branch_sampler(period, THIS_TASK), 2 * period < branches ? 2 * period : 1);
+	run_counted_loop(open_branch_sampler(period, THIS_TASK, lbr),
+			 2 * period < branches ? 2 * period : 1);
 
-	event = open_branch_sampler(period, argc > 3 ? 0 : THIS_TASK);
+	event = open_branch_sampler(period, argc > 3 && !lbr ? 0 : THIS_TASK, lbr);
 	ring = map_event(event, DATA_PAGES);
 
-	exits = lab_exits_but_timers();
-	ticks = __rdtsc();
+	cost = begin_measuring();
 	run_counted_loop(event, branches);
-	ticks = __rdtsc() - ticks;
-	exits = lab_exits_but_timers() - exits;
+	cost = end_measuring(cost);
 
 	for (uint64_t offset = 0; offset < ring->data_head;) {
 		const struct {
 			struct perf_event_header header;
 			const char *ip;
+			uint64_t nr_branches;
+			struct perf_branch_entry branches[];
 		} *record = (void *)((char *)ring + ring->data_offset + offset);
 
 		if (record->header.type == PERF_RECORD_SAMPLE) {
 			samples++;
 			at_loop += record->ip >= loop_start && record->ip <= loop_end;
+			for (uint64_t i = 0; lbr && i < record->nr_branches; i++) {
+				recorded++;
+				foreign += record->branches[i].to != (uintptr_t)loop_start;
+			}
 		}
 		throttles += record->header.type == PERF_RECORD_THROTTLE;
 		offset += record->header.size;
 	}
 
 	printf("count=%" PRIu64 " samples=%" PRIu64 " at_loop=%" PRIu64 " throttles=%" PRIu64
-	       " exits=%" PRIu64 " ticks=%" PRIu64 "\n",
-	       read_event(event), samples, at_loop, throttles, exits, ticks);
+	       " recorded=%" PRIu64 " foreign=%" PRIu64 " ",
+	       read_event(event), samples, at_loop, throttles, recorded, foreign);
+	print_cost(cost);
 	return 0;
 }

@@ -24,18 +24,31 @@ enum exit_reason {
 	EXIT_ANY = 0xffff,
 };
 
+/* What the emulator can be asked, beside the exits of a reason. */
+enum lab_request {
+	LAB_MSR_ACCESSES = 0x10000,
+	LAB_OPEN_PROFILE,
+	LAB_CLOSE_PROFILE,
+};
+
 /*
- * The machine's VM exits so far, as counted by the lab's emulator and not by the hypervisor under
- * test. On a real CPU the prefetch does nothing, and this is always zero.
+ * Asks the lab's emulator, and not the hypervisor under test. On a real CPU the prefetch does
+ * nothing, and the answer is always zero.
  */
-static inline uint64_t lab_exits(enum exit_reason reason)
+static inline uint64_t ask_lab(uint32_t request)
 {
 	uint32_t low = 0, high = 0;
 
 	asm volatile("prefetchnta (%3)"
 		     : "+a"(low), "+d"(high)
-		     : "c"(reason), "r"(0x4c41424558495453));
+		     : "c"(request), "r"(0x4c41424558495453));
 	return (uint64_t)high << 32 | low;
+}
+
+/* The machine's VM exits so far. */
+static inline uint64_t lab_exits(enum exit_reason reason)
+{
+	return ask_lab(reason);
 }
 
 /* Timers come when they come, whatever the workload does. */
@@ -48,6 +61,32 @@ static inline uint64_t lab_exits_but_timers(void)
 		timers = lab_exits(EXIT_EXTERNAL_INTERRUPT) + lab_exits(EXIT_PREEMPTION_TIMER);
 	} while (all != lab_exits(EXIT_ANY));
 	return all - timers;
+}
+
+struct cost {
+	uint64_t exits, msr_accesses, ticks;
+};
+
+/* Begins the measured part of a workload, which is also all that `xtask lab --profile` counts. */
+static inline struct cost begin_measuring(void)
+{
+	ask_lab(LAB_OPEN_PROFILE);
+	return (struct cost){ lab_exits_but_timers(), ask_lab(LAB_MSR_ACCESSES), __rdtsc() };
+}
+
+static inline struct cost end_measuring(struct cost start)
+{
+	uint64_t ticks = __rdtsc() - start.ticks;
+
+	ask_lab(LAB_CLOSE_PROFILE);
+	return (struct cost){ lab_exits_but_timers() - start.exits,
+			      ask_lab(LAB_MSR_ACCESSES) - start.msr_accesses, ticks };
+}
+
+static inline void print_cost(struct cost cost)
+{
+	printf("exits=%" PRIu64 " msr_accesses=%" PRIu64 " ticks=%" PRIu64 "\n", cost.exits,
+	       cost.msr_accesses, cost.ticks);
 }
 
 static inline uint64_t argument(int argc, char **argv, int index, uint64_t otherwise)

@@ -40,6 +40,14 @@ void kvm_vpmu_set_ops(const struct kvm_vpmu_ops *ops);
 /* This one runs on most exits, so it is spared the indirect call. */
 DECLARE_STATIC_CALL(kvm_vpmu_count_emulated, *kvm_vpmu_ops->count_emulated);
 
+/* A vCPU that has no PMU is spared KVM's search for counters too. */
+#define kvm_vpmu_trigger_event(vcpu, eventsel)						\
+do {											\
+	if (vcpu_to_pmu(vcpu)->version &&						\
+	    !static_call(kvm_vpmu_count_emulated)(vcpu, eventsel))			\
+		kvm_pmu_trigger_event(vcpu, eventsel);					\
+} while (0)
+
 /* In pmu.c. */
 bool kvm_pmu_filter_allows(struct kvm_pmc *pmc);
 bool kvm_pmu_cpl_matches(struct kvm_pmc *pmc);

@@ -20,6 +20,9 @@
  * args[0].  The first call comes after the irqchip and before any vCPU; a later
  * one changes the mode, and each vCPU follows before it next enters the guest.
  * It fails with EPERM if it refuses, and then stores the reason in the struct.
+ *
+ * A vCPU gets the LBR stack if user space puts KVM's LBR format into its
+ * IA32_PERF_CAPABILITIES, where passthrough leaves it out by default.
  */
 #define KVM_CAP_VPMU			0x56504d55
 #define KVM_VPMU_ABI_VERSION		1
@@ -39,8 +42,10 @@
 
 /* In order of the trust that they place in the guest, with room for more. */
 #define KVM_VPMU_MODE_NONE		0
+#define KVM_VPMU_MODE_MEDIATED		1
 #define KVM_VPMU_MODE_DEFERRED		2
 #define KVM_VPMU_MODE_DIRECT		3
+#define KVM_VPMU_MODE_TRUSTED		4
 #define KVM_VPMU_NR_MODES		8
 
 #define KVM_VPMU_ACCEPTED		0
@@ -56,6 +61,8 @@
 #define KVM_VPMU_REFUSED_NO_IRQCHIP	10
 #define KVM_VPMU_REFUSED_NOT_SHARED	11
 #define KVM_VPMU_REFUSED_GUEST_FEATURES	12
+#define KVM_VPMU_REFUSED_NO_RAWIO	13
+#define KVM_VPMU_REFUSED_SCOPE		14
 
 #define KVM_VPMU_OWNER_NONE		0
 #define KVM_VPMU_OWNER_HOST		1
@@ -79,11 +86,19 @@ struct kvm_vpmu_info {
 /* "Never" is stock KVM's emulation, whatever the host's default mode. */
 #define KVM_VPMU_SWITCH_NEVER		0
 #define KVM_VPMU_SWITCH_ON_PUT		1
+#define KVM_VPMU_SWITCH_ON_EXIT		2
 
 #define KVM_VPMU_PMI_TRAPPED		0
 #define KVM_VPMU_PMI_DIRECT		1
+/* Also lets the guest write LVTPC and the selectors.  Needs CAP_SYS_RAWIO. */
+#define KVM_VPMU_PMI_TRUSTED		2
 
 #define KVM_VPMU_SCOPE_GUEST		0
+/*
+ * The host's work on a vCPU's thread counts too.  Needs CAP_SYS_RAWIO and
+ * SWITCH_ON_PUT.  The scope cannot change once there is a vCPU.
+ */
+#define KVM_VPMU_SCOPE_DOMAIN		1
 
 struct kvm_vpmu_policy {
 	__u32 size;

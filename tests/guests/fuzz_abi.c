@@ -28,7 +28,7 @@ static uint32_t random_word(void)
 	case 1:
 		return -(random() % 4);
 	case 2 ... 4:
-		return 1;
+		return 1 + random() % 2;
 	default:
 		return 0;
 	}
@@ -93,7 +93,9 @@ static void read_stats(int vcpu)
 
 static void fuzz_one_vm(void)
 {
-	struct kvm_vpmu_policy good = { sizeof(good), 0, KVM_VPMU_SWITCH_ON_PUT, random() % 2, 0, 0 };
+	struct kvm_vpmu_policy good = {
+		sizeof(good), 0, KVM_VPMU_SWITCH_ON_PUT, random() % 3, random() % 2, 0
+	};
 	int vm = ioctl(kvm, KVM_CREATE_VM, 0), vcpu = -1;
 
 	if (vm < 0)

@@ -1,5 +1,6 @@
 //! Each kind of bad input gets one message, with the cause and the next step.
 
+use crate::harness::AS_NOBODY;
 use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
 
 #[test]
@@ -11,7 +12,7 @@ fn kvm_that_is_absent_or_forbidden() {
         "modprobe",
     );
     Amd.refuse(
-        "echo 'nobody:x:99:99::/:/bin/sh' > /etc/passwd; start-stop-daemon -S -c 99:99 -x /lab/bin/vmm-passthrough -- -- true",
+        &format!("{AS_NOBODY} /lab/bin/vmm-passthrough -- -- true"),
         "/dev/kvm: Permission denied",
         "usermod",
     );
@@ -109,8 +110,10 @@ fn options_that_cannot_be_met() {
 fn misspelt_option_or_value() {
     for (options, hint) in [
         ("--pmu-passthru", "--pmu-passthrough"),
-        ("--pmu mode=drect", "deferred, direct or auto"),
+        ("--pmu mode=drect", "direct, trusted or auto"),
         ("--pmu deny=cycels", "cache-misses"),
+        ("--pmu lbr=yes", "use on or off"),
+        ("--pmu scope=host", "use guest or domain"),
         ("--pmu mod=direct", "use mode="),
         ("--pmu-passthrough --pmu mode=off", "contradicts"),
         ("--memory size=lots", "512M"),

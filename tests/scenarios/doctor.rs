@@ -4,18 +4,19 @@ use serde_json::{Value, json};
 
 use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
 
+const MODES: [&str; 6] = ["off", "emulated", "mediated", "deferred", "direct", "trusted"];
 const DOCTOR: &str = "vmm-passthrough doctor --json";
 
 fn available_modes(report: &Value) -> Vec<&str> {
-    let modes = ["off", "emulated", "deferred", "direct"];
-    modes.into_iter().filter(|&mode| report["modes"][mode]["available"] == true).collect()
+    MODES.into_iter().filter(|&mode| report["modes"][mode]["available"] == true).collect()
 }
 
 #[test]
 #[ignore = "needs the lab"]
 fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
     let shim = Intel.succeed(DOCTOR).json();
-    assert_eq!(available_modes(&shim), ["off", "emulated", "deferred", "direct"]);
+    assert_eq!(available_modes(&shim), MODES);
+    assert_eq!(shim["lbr"], true);
     assert_eq!(
         (&shim["cpu"]["perfmon_version"], &shim["shim"]["abi_version"]),
         (&json!(4), &json!(1))

@@ -26,7 +26,8 @@ impl Host {
     pub fn config(self) -> Config {
         build::install_packages().unwrap();
         let mut config = Config { copy: build::guest_programs().unwrap(), ..Config::default() };
-        config.copy.push(build::Programs::build().unwrap().stress);
+        let programs = build::Programs::build().unwrap();
+        config.copy.extend([programs.stress, programs.microbench, programs.branch_coverage]);
         config.checked = std::env::var_os("LAB_CHECKED").is_some();
         config.timeout = Duration::from_secs(if config.checked { 900 } else { 300 });
         match self {
@@ -58,7 +59,7 @@ impl Host {
     }
 
     /// Runs the checks of `vmm-passthrough selftest` with this in their names, all of which must run
-    /// and come out exactly right.
+    /// and come out exactly right. The report has mediated, deferred, direct and trusted, in turn.
     #[track_caller]
     pub fn selftest(self, filter: &str) -> Outcome {
         self.selftest_after("true", filter)
@@ -115,7 +116,13 @@ pub fn with_parameter(name: &str, value: &str) -> String {
     format!("trap \"echo $(cat {file}) > {file}\" EXIT; echo {value} > {file}")
 }
 
-pub const PASSTHROUGH_MODES: [&str; 2] = ["deferred", "direct"];
+/// The modes that give a guest the real counters without trusting it.
+pub const UNTRUSTING_MODES: [&str; 3] = ["mediated", "deferred", "direct"];
+
+/// Makes the command after it that of a user with no privilege. Its program must be
+/// given by its path, and followed by `--`.
+pub const AS_NOBODY: &str =
+    "echo 'nobody:x:99:99::/:/bin/sh' > /etc/passwd; start-stop-daemon -S -c 99:99 -x";
 
 pub struct Outcome(Output);
 

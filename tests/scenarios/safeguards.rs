@@ -5,7 +5,7 @@
 use lab::Machine;
 
 use crate::harness::Host::{self, ExclusiveIntel, IceLake, Intel, IntelWithTwoCpus, Skidding};
-use crate::harness::{Outcome, PASSTHROUGH_MODES, run_on, with_parameter};
+use crate::harness::{Outcome, UNTRUSTING_MODES, run_on, with_parameter};
 
 /// Starts a guest of `stress` in the background, and waits for its first line.
 fn in_background(arguments: &str) -> String {
@@ -26,9 +26,12 @@ fn counts_are_exact_and_filtered() {
 #[ignore = "needs the lab"]
 fn each_overflow_gives_one_pmi_by_the_route_of_its_mode() {
     let nmi = Intel.selftest("sampling/nmi");
-    assert_eq!((nmi.figures("trapped"), nmi.figures("direct")), (vec![100, 0], vec![0, 100]));
-    assert_eq!(Intel.selftest("sampling/fixed_vector").figures("trapped"), [100, 100]);
-    assert_eq!(Intel.selftest("sampling/emulated_overflows").figures("emulated"), [20, 20]);
+    assert_eq!(
+        (nmi.figures("trapped"), nmi.figures("direct")),
+        (vec![100, 100, 0, 0], vec![0, 0, 100, 0])
+    );
+    assert_eq!(Intel.selftest("sampling/fixed_vector").figures("trapped"), [100; 4]);
+    assert_eq!(Intel.selftest("sampling/emulated_overflows").figures("emulated"), [20; 4]);
 }
 
 #[test]
@@ -46,11 +49,11 @@ fn vms_and_host_processes_on_one_cpu_are_isolated() {
 #[test]
 #[ignore = "needs the lab"]
 fn vms_are_isolated_without_sharing_too_and_the_rest_is_skipped_with_a_reason() {
-    let report = ExclusiveIntel.succeed("vmm-passthrough selftest");
+    let report = ExclusiveIntel.succeed("vmm-passthrough selftest direct/");
     assert!(!report.stdout.contains("\nnear "));
-    assert_eq!(report.stdout.matches("the host does not share its PMU").count(), 8);
-    assert_eq!(report.stdout.matches("it needs two CPUs").count(), 6);
-    assert!(report.stdout.ends_with(" 0 failed, 14 skipped\n"));
+    assert_eq!(report.stdout.matches("the host does not share its PMU").count(), 5);
+    assert_eq!(report.stdout.matches("it needs two CPUs").count(), 3);
+    assert!(report.stdout.ends_with(" 0 failed, 8 skipped\n"));
 }
 
 #[test]
@@ -65,9 +68,9 @@ fn vcpu_moved_between_cpus_keeps_its_counts() {
 #[ignore = "needs the lab"]
 fn changes_of_mode_lose_no_count() {
     let report = Intel.selftest("mode_changes");
-    assert_eq!(report.figures("modes"), [3, 3]);
+    assert_eq!(report.figures("modes"), [5; 4]);
     assert!(
-        report.figures("changes").iter().all(|&changes| changes >= 18),
+        report.figures("changes").iter().all(|&changes| changes >= 50),
         "not every change was made"
     );
 }
@@ -97,7 +100,7 @@ fn changes_of_mode_that_cannot_work_are_refused() {
 #[test]
 #[ignore = "needs the lab"]
 fn icelakes_counters_are_exact_and_its_hidden_ones_read_zero() {
-    assert_eq!(IceLake.selftest("counting/").figures("counters"), [8, 8]);
+    assert_eq!(IceLake.selftest("counting/").figures("counters"), [8; 4]);
     for check in ["isolation/registers", "isolation/two_vms", "sampling/nmi"] {
         IceLake.selftest_after("./pmu_registers 0x30c 12345 && ./pmu_registers 0x329 12345", check);
     }
@@ -108,7 +111,7 @@ fn icelakes_counters_are_exact_and_its_hidden_ones_read_zero() {
 fn pmis_that_skid_into_the_host_are_reinjected_once() {
     let report = Skidding(300).selftest("sampling/skid_past_exits");
     // The last overflow has no CPUID after it.
-    assert_eq!(report.figures("reinjected"), [99, 99]);
+    assert_eq!(report.figures("reinjected"), [99; 4]);
     Skidding(300).selftest("sampling/emulated_overflows");
 }
 
@@ -116,7 +119,7 @@ fn pmis_that_skid_into_the_host_are_reinjected_once() {
 #[ignore = "needs the lab"]
 fn pmis_that_skid_past_a_put_are_not_lost() {
     let host = Skidding(2500);
-    assert_eq!(host.selftest("sampling/skid_past_puts").figures("reinjected"), [100, 100]);
+    assert_eq!(host.selftest("sampling/skid_past_puts").figures("reinjected"), [100; 4]);
     for check in [
         "sampling/skid_past_exits",
         "sampling/mode_changes",
@@ -129,12 +132,13 @@ fn pmis_that_skid_past_a_put_are_not_lost() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host() {
-    for mode in PASSTHROUGH_MODES {
-        let guest = Skidding(2500).succeed(&format!("./stress {mode} acknowledge-early"));
+fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour() {
+    for mode in UNTRUSTING_MODES {
+        let guest = Skidding(2500)
+            .succeed(&format!("./stress {mode} acknowledge-early && ./branch_loop 10000000 10000"));
         // Another exit in between lets a PMI overtake the acknowledgement.
-        assert!(guest.figure("hidden") >= 45);
-        assert_eq!(guest.figure("hidden") + guest.figure("not_hidden"), 50);
+        assert!(guest.figure("not_hidden") <= 5);
+        assert_eq!([guest.figure("seen_by_neighbour"), guest.figure("samples")], [0, 1000]);
     }
 }
 
@@ -147,7 +151,13 @@ fn host_code_never_inherits_a_guests_nmi_blocking() {
 #[test]
 #[ignore = "needs the lab"]
 fn host_finds_nothing_of_a_guests_in_the_pmu() {
-    for (host, mode) in [(Intel, "deferred"), (Intel, "direct"), (ExclusiveIntel, "direct")] {
+    for (host, mode) in [
+        (Intel, "mediated"),
+        (Intel, "deferred"),
+        (Intel, "direct"),
+        (Intel, "trusted"),
+        (ExclusiveIntel, "direct"),
+    ] {
         let seen = host.succeed(&format!(
             "./pmu_registers; {}; ./pmu_registers; {STOP_GUEST}",
             in_background(&format!("{mode} stay-masked"))
@@ -164,7 +174,7 @@ fn host_finds_nothing_of_a_guests_in_the_pmu() {
 #[test]
 #[ignore = "needs the lab"]
 fn guest_that_leaves_pmis_masked_costs_the_host_none() {
-    for mode in PASSTHROUGH_MODES {
+    for mode in UNTRUSTING_MODES {
         let guest = in_background(&format!("{mode} stay-masked"));
         let host = Intel.succeed(&format!(
             "{guest}; ./branch_loop 1000000 100; ./branch_loop 1000000 100 cpu-wide; {STOP_GUEST}"
@@ -184,10 +194,10 @@ fn guest_that_leaves_pmis_masked_costs_the_host_none() {
 fn host_backtrace_reaches_a_cpu_whatever_its_guest_does() {
     const PRINTING_MS: u64 = 5;
     let report = IntelWithTwoCpus.selftest("host_nmi/");
-    assert_eq!(report.figures("bound_ms"), [10; 4]);
+    assert_eq!(report.figures("bound_ms"), [10; 8]);
     assert!(report.figures("waited_ms").iter().all(|&waited| waited <= 10 + PRINTING_MS));
-    // Only the direct guest that was not blocking NMIs got the host's.
-    assert_eq!(report.figures("seen_by_guest"), [0, 0, 1, 0]);
+    // Only the direct and the trusted guest that were not blocking NMIs got the host's.
+    assert_eq!(report.figures("seen_by_guest"), [0, 0, 0, 0, 1, 0, 1, 0]);
 }
 
 #[test]
@@ -264,7 +274,7 @@ fn random_register_values_do_not_hurt_the_host() {
     for (seed, (host, mode)) in (1..).zip(
         [Intel, IceLake, Skidding(300)]
             .into_iter()
-            .flat_map(|host| PASSTHROUGH_MODES.map(|mode| (host, mode))),
+            .flat_map(|host| UNTRUSTING_MODES.map(|mode| (host, mode))),
     ) {
         // Linux's own sampling is inexact when the skid outlasts its period.
         let command = format!("./stress {mode} fuzz {seed}");
@@ -293,8 +303,13 @@ fn random_abi_structs_do_not_hurt_the_host() {
 #[test]
 #[ignore = "needs the lab"]
 fn killing_the_vmm_in_mid_sample_leaves_the_host_right_and_the_module_reloadable() {
-    for (host, mode) in [(Intel, "deferred"), (Intel, "direct"), (ExclusiveIntel, "direct")] {
-        let reload = "load-kvm && vmm-passthrough selftest sampling/nmi";
+    for (host, mode) in [
+        (Intel, "deferred"),
+        (Intel, "direct"),
+        (Intel, "trusted,scope=domain"),
+        (ExclusiveIntel, "direct"),
+    ] {
+        let reload = "load-kvm && vmm-passthrough selftest direct/sampling/nmi";
         assert_eq!(
             survive(host, &format!("./kill_in_mid_sample mode={mode} 50 && {reload}"))
                 .figure("killed"),

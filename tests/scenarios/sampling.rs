@@ -77,6 +77,38 @@ fn deferred_costs_two_exits_per_pmi_and_none_per_rdpmc() {
 
 #[test]
 #[ignore = "needs the lab"]
+fn mediated_costs_two_exits_per_pmi_and_a_switch_for_the_slow_one() {
+    let stats = sample_in_guest(Intel, "--pmu mode=mediated", 2, 0).json();
+    assert_eq!(stats["pmis"]["trapped"], SAMPLES + 2);
+    let loads = stats["pmu_switches"]["loads"].as_u64().unwrap();
+    assert!((SAMPLES..2 * SAMPLES).contains(&loads), "{loads} loads");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn trusted_costs_no_exit_per_pmi() {
+    let guest = sample_in_guest(Intel, "--pmu mode=trusted", 0, 0);
+    assert_eq!((guest.stderr.as_str(), &guest.json()["pmis"]["trapped"]), ("", &0.into()));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn exit_that_emulates_nothing_costs_one_msr_access_and_none_without_a_counter() {
+    for mode in ["deferred", "direct", "trusted"] {
+        let exits = Intel
+            .succeed(&format!("./microbench {mode} fault_no_counter fault_counter_stopped fault"));
+        let accesses: Vec<_> = exits
+            .stdout
+            .lines()
+            .filter_map(|line| line.split_once(" exits=1.00 msr_accesses="))
+            .map(|(_, count)| count)
+            .collect();
+        assert_eq!(accesses, ["0.00", "0.00", "1.00"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn emulated_costs_nine_exits_per_pmi_on_stock_kvm() {
     let stats = sample_in_guest(StockIntel, "--pmu mode=emulated", 9, 1001).json();
     assert_eq!(stats["pmis"]["emulated"], SAMPLES + 2);

@@ -1,12 +1,11 @@
 //! Host perf, the NMI watchdog, and VMs of both kinds on one CPU.
 
 use crate::harness::Host::Intel;
-use crate::harness::PASSTHROUGH_MODES;
 
 #[test]
 #[ignore = "needs the lab"]
 fn everyone_on_one_cpu_gets_their_own_counts() {
-    for mode in PASSTHROUGH_MODES {
+    for mode in ["deferred", "direct"] {
         let all = Intel.succeed(&format!("./share_one_cpu {mode}"));
         assert_eq!(all.figures("count"), [10_000_001, 11_000_001, 12_000_001]);
         assert_eq!(all.figures("at_loop"), [1000, 1100, 1200]);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use fastrand::Rng;
 use vmm_sys_util::signal::register_signal_handler;
-use vpmu_core::Mode;
+use vpmu_core::{Mode, Scope};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, Op, TestVm};
 
@@ -21,7 +21,11 @@ fn pmu_msrs() -> Vec<u32> {
         .flat_map(|first| first..first + 9);
     let offcore_debugctl_metrics_capabilities_pebs_and_debug_store =
         [0x1a6, 0x1a7, 0x1d9, 0x329, 0x345, 0x3f1, 0x3f2, 0x600];
+    let lbr =
+        [LBR_FROM, LBR_TO, LBR_INFO].into_iter().flat_map(|first| [first, first + 31, first + 32]);
     banks
+        .chain(lbr)
+        .chain([LBR_SELECT, LBR_TOP])
         .chain(FIXED_CTRL..=0x393)
         .chain(offcore_debugctl_metrics_capabilities_pebs_and_debug_store)
         .chain([LVTPC])
@@ -54,6 +58,7 @@ fn op(rng: &mut Rng, msrs: &[u32]) -> Op {
         6 => Op::Write(COUNTER + rng.u32(..2), WRAP - rng.u64(1..100)),
         7 => Op::Write(SELECTOR + rng.u32(..2), USER_BRANCHES | INTERRUPT),
         8 => Op::Write(LVTPC, if rng.u8(..8) == 0 { rng.u64(..0x2_0000) } else { AS_NMI }),
+        9 if rng.bool() => Op::Write(DEBUGCTL, rng.u64(..) & (RECORD_BRANCHES | FREEZE_ON_PMI)),
         _ => Op::Write(msr, value(rng)),
     }
 }
@@ -80,7 +85,11 @@ pub fn registers(mode: Mode, seed: u64) -> Result<()> {
     let (mut written, mut faults, mut pmis, mut guests_lost) = (BTreeSet::new(), 0, 0, 0);
     for _ in 0..PROGRAMS {
         let program: Vec<_> = (0..OPS_PER_PROGRAM).map(|_| op(&mut rng, &msrs)).collect();
-        let (_vm, mut vcpu) = TestVm::new(mode)?;
+        let (lbr, domain) = (rng.bool(), mode != Mode::Mediated && rng.u8(..4) == 0);
+        let (_vm, mut vcpu) = TestVm::with(mode, |plan| {
+            let plan = plan.with_scope(if domain { Scope::Domain } else { Scope::Guest })?;
+            if lbr { plan.with_lbr() } else { Ok(plan) }
+        })?;
         vcpu.mailbox.set(Field::RearmWith, if rng.bool() { AS_NMI } else { 0 });
         set_alarm(PATIENCE_US);
         let outcomes = vcpu.try_run(&program);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use vpmu_core::{Mode, Request};
-use vpmu_selftest::guest::Op::{Branches, Hold, Leave, Rdpmc, RequestReplay, Spin, Write};
+use vpmu_selftest::guest::Op::{Branches, Hold, Rdpmc, RequestReplay, Spin, Write};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, TestVm};
 use vpmu_selftest::scheduling::{join, pin_this_thread, set_policy, usable_cpus};
@@ -93,17 +93,23 @@ fn pester(mode: Mode) -> Result<()> {
     Ok(())
 }
 
-/// Hides each overflow while its PMI still skids, and has the vCPU put.
+/// Hides each overflow while its PMI still skids, and has the vCPU put. The host runs next, or
+/// another guest.
 fn acknowledge_early(mode: Mode) -> Result<()> {
-    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    let ((_vm, mut vcpu), (_other_vm, mut neighbour)) = (TestVm::new(mode)?, TestVm::new(mode)?);
+    neighbour.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
     vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
-    let round =
-        [Write(COUNTER, WRAP - 1), Branches(1), Write(STATUS_RESET, 1), Leave, Spin(10_000)];
-    let [] = vcpu.run(&round.repeat(50))?;
+    for round in 0..50 {
+        let [] = vcpu.run(&[Write(COUNTER, WRAP - 1), Branches(1), Write(STATUS_RESET, 1)])?;
+        if round % 2 == 0 {
+            thread::sleep(Duration::from_micros(50));
+        }
+        let [] = neighbour.run(&[Spin(10_000)])?;
+    }
     println!(
-        "hidden={} not_hidden={}",
-        vcpu.mailbox.get(Field::Unexplained),
-        vcpu.mailbox.get(Field::Samples)
+        "not_hidden={} seen_by_neighbour={}",
+        vcpu.mailbox.get(Field::Samples),
+        neighbour.mailbox.get(Field::Unexplained)
     );
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! Runs the same workloads on the bare host and in guests, in the lab or on a real host.
 
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -16,14 +18,32 @@ pub enum Site {
     RealHost,
 }
 
-/// What a workload runs on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Platform {
-    BareHost,
-    StockKvm,
-    /// A guest with these PMU options, on KVM with the shim.
-    Shim(&'static str),
+/// A shell command for the host, in a folder with the workloads.
+#[derive(Clone)]
+pub struct HostCommand {
+    /// In the lab, it runs on KVM without the shim.
+    pub stock: bool,
+    pub text: String,
 }
+
+impl HostCommand {
+    pub fn bare(text: impl Into<String>) -> Self {
+        Self { stock: true, text: text.into() }
+    }
+}
+
+/// The files of benches/guests that guests use.
+const WORKLOADS: [&str; 9] = [
+    "after_tick",
+    "branch_loop",
+    "call_tree",
+    "count_samples",
+    "io_or_compute",
+    "lose_samples",
+    "profile_call_graph",
+    "profile_call_tree",
+    "read_counter",
+];
 
 /// Runs workloads, booting each lab machine when it is first needed.
 pub struct Runner {
@@ -40,7 +60,6 @@ impl Runner {
         let programs = Programs::build()?;
         let diagnosis = build::capture(Command::new(&programs.vmm).args(["doctor", "--json"]))?;
         let has_shim = !serde_json::from_str::<serde_json::Value>(&diagnosis)?["shim"].is_null();
-        let folder = TempDir::new()?;
         if has_shim {
             eprintln!("This host has the shim, so everything runs on the real hardware.");
             let missing = ["gcc", "make", "perf"]
@@ -49,9 +68,6 @@ impl Runner {
             if missing {
                 build::install_packages()?;
             }
-            for program in build::guest_programs()? {
-                fs::copy(&program, folder.path().join(program.file_name().unwrap_or_default()))?;
-            }
         } else {
             eprintln!(
                 "This host does not have the shim, so everything runs in the lab, on an emulated Intel machine."
@@ -59,57 +75,54 @@ impl Runner {
             build::install_packages()?;
             build::Kernel::build()?.offer_to_vmm()?;
         }
-        Ok(Self {
-            site: if has_shim { Site::RealHost } else { Site::Lab },
-            programs,
-            machines: BTreeMap::new(),
-            folder,
-        })
+        Self::at(if has_shim { Site::RealHost } else { Site::Lab }, programs)
     }
 
-    /// Runs a shell command with no single quotes in it, and returns what it prints.
-    pub fn run(&mut self, platform: Platform, workload: &str) -> Result<String> {
-        let in_guest = |pmu: &str| {
-            let kernel = if self.site == Site::Lab { "--kernel vmlinux" } else { "" };
-            let files =
-                "--copy branch_loop --copy read_counter --copy call_tree --copy profile_call_tree";
-            format!(
-                "vmm-passthrough {kernel} {pmu} {files} --copy \"$(which perf)\" -- sh -c '{workload}'"
-            )
-        };
-        let command = match platform {
-            Platform::BareHost => workload.to_owned(),
-            Platform::StockKvm => in_guest("--pmu mode=emulated"),
-            Platform::Shim(pmu) => in_guest(pmu),
-        };
+    /// Another for the same site, with machines and files of its own.
+    pub fn another(&self) -> Result<Self> {
+        Self::at(self.site, self.programs.clone())
+    }
+
+    fn at(site: Site, programs: Programs) -> Result<Self> {
+        let folder = TempDir::new()?;
+        if site == Site::RealHost {
+            for program in workloads(&programs)? {
+                fs::copy(&program, folder.path().join(program.file_name().unwrap_or_default()))?;
+            }
+        }
+        Ok(Self { site, programs, machines: BTreeMap::new(), folder })
+    }
+
+    /// Returns what the command prints.
+    pub fn run(&mut self, command: &HostCommand) -> Result<String> {
         match self.site {
-            Site::Lab => self.run_in_lab(platform, &command),
-            Site::RealHost => self.run_here(&command),
+            Site::Lab => self.run_in_lab(command),
+            Site::RealHost => self.run_here(&command.text),
         }
     }
 
     /// Does now the booting that [`run`](Self::run) would have to.
-    pub fn prepare(&mut self, platform: Platform) -> Result<()> {
-        if self.site == Site::Lab { self.machine_for(platform).map(drop) } else { Ok(()) }
+    pub fn prepare(&mut self, command: &HostCommand) -> Result<()> {
+        if self.site == Site::Lab { self.machine(command.stock).map(drop) } else { Ok(()) }
     }
 
-    fn machine_for(&mut self, platform: Platform) -> Result<&mut Machine> {
-        let stock = !matches!(platform, Platform::Shim(_));
+    fn machine(&mut self, stock: bool) -> Result<&mut Machine> {
         Ok(match self.machines.entry(stock) {
             Entry::Occupied(booted) => booted.into_mut(),
             Entry::Vacant(slot) => slot.insert(Machine::boot(&Config {
                 stock,
-                copy: build::guest_programs()?,
+                copy: workloads(&self.programs)?,
+                timeout: Duration::from_secs(3600),
                 ..Config::default()
             })?),
         })
     }
 
-    fn run_in_lab(&mut self, platform: Platform, command: &str) -> Result<String> {
+    fn run_in_lab(&mut self, HostCommand { stock, text: command }: &HostCommand) -> Result<String> {
         // Held back to the end, as the serial port's interrupts would disturb the measurement.
         let held_back =
             format!("({command}) > /tmp/output; status=$?; cat /tmp/output; exit $status");
-        let output = self.machine_for(platform)?.output(&held_back)?;
+        let output = self.machine(*stock)?.output(&held_back)?;
         ensure!(
             output.status == 0,
             "`{command}` failed in the lab:\n{}{}",
@@ -135,6 +148,10 @@ impl Runner {
     }
 }
 
+fn workloads(programs: &Programs) -> Result<Vec<PathBuf>> {
+    Ok([build::guest_programs()?, vec![programs.microbench.clone()]].concat())
+}
+
 /// The first value that a workload printed as `name=value`.
 pub fn figure(output: &str, name: &str) -> Result<f64> {
     let value =
@@ -142,28 +159,19 @@ pub fn figure(output: &str, name: &str) -> Result<f64> {
     Ok(value.with_context(|| format!("no {name} in {output:?}"))?.parse()?)
 }
 
-/// What `branch_loop` found: 100,000 user branches, sampled every 100.
-pub struct Sampling {
-    pub samples: f64,
-    pub ticks: f64,
-    exits: f64,
-}
-
-impl Sampling {
-    pub fn parse(output: &str) -> Result<Self> {
-        Ok(Self {
-            samples: figure(output, "samples")?,
-            ticks: figure(output, "ticks")?,
-            exits: figure(output, "exits")?,
-        })
-    }
-
-    pub fn exits_per_pmi(&self) -> f64 {
-        self.exits / self.samples
-    }
-}
-
 impl Site {
+    /// Runs a shell command with no single quotes in it, in a guest with these options.
+    pub fn in_guest(self, options: &str, workload: &str) -> HostCommand {
+        let kernel = if self == Self::Lab { "--kernel vmlinux" } else { "" };
+        let files = WORKLOADS.map(|file| format!("--copy {file}")).join(" ");
+        HostCommand {
+            stock: options.contains("mode=emulated"),
+            text: format!(
+                "vmm-passthrough {kernel} {options} {files} --copy \"$(which perf)\" -- sh -c '{workload}'"
+            ),
+        }
+    }
+
     /// Formats a count of exits, which only the lab's emulator provides.
     pub fn exits(self, value: f64, decimals: usize) -> String {
         if self == Self::Lab { format!("{value:.decimals$}") } else { "-".into() }

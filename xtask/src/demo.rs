@@ -3,11 +3,32 @@
 use anyhow::{Context, Result};
 use lab::build::Step;
 
-use crate::comparison::{Platform, Runner, Sampling, Site, figure, print_table};
+use crate::comparison::{HostCommand, Runner, Site, figure, print_table};
 
 /// Each function of `call_tree`, and the percentage of the time that it takes itself.
 const TRUE_SHARES: [(&str, f64); 6] =
     [("a", 20.0), ("aa", 10.0), ("b", 10.0), ("bb", 20.0), ("bbb", 10.0), ("c", 30.0)];
+
+/// What `branch_loop` found: 100,000 user branches, sampled every 100.
+struct Sampling {
+    samples: f64,
+    ticks: f64,
+    exits: f64,
+}
+
+impl Sampling {
+    fn parse(output: &str) -> Result<Self> {
+        Ok(Self {
+            samples: figure(output, "samples")?,
+            ticks: figure(output, "ticks")?,
+            exits: figure(output, "exits")?,
+        })
+    }
+
+    fn exits_per_pmi(&self) -> f64 {
+        self.exits / self.samples
+    }
+}
 
 /// What the workloads printed on one platform.
 struct Column {
@@ -16,16 +37,21 @@ struct Column {
 }
 
 impl Column {
-    fn measure(runner: &mut Runner, name: &'static str, platform: Platform) -> Result<Self> {
+    /// In a guest with these options, or else on the bare host.
+    fn measure(runner: &mut Runner, name: &'static str, options: Option<&str>) -> Result<Self> {
         // The lab runs a two-hundredth of the work, and takes about as many samples of it.
         let (turns, period) =
             if runner.site == Site::Lab { (500_000, 4_999) } else { (100_000_000, 499_979) };
-        runner.prepare(platform)?;
-        let step = Step::begin(format!("Profiling: {name}"));
         let workloads = format!(
             "echo == sampling; ./branch_loop && echo == rdpmc && ./read_counter && ./profile_call_tree {turns} {period}"
         );
-        let output = runner.run(platform, &workloads)?;
+        let command = match options {
+            Some(options) => runner.site.in_guest(options, &workloads),
+            None => HostCommand::bare(workloads),
+        };
+        runner.prepare(&command)?;
+        let step = Step::begin(format!("Profiling: {name}"));
+        let output = runner.run(&command)?;
         step.finish();
         Ok(Self { name, output })
     }
@@ -75,9 +101,9 @@ pub fn run() -> Result<()> {
     let mut runner = Runner::new()?;
     let site = runner.site;
     let columns = [
-        Column::measure(&mut runner, "bare host", Platform::BareHost)?,
-        Column::measure(&mut runner, "stock KVM", Platform::StockKvm)?,
-        Column::measure(&mut runner, "passthrough", Platform::Shim("--pmu-passthrough"))?,
+        Column::measure(&mut runner, "bare host", None)?,
+        Column::measure(&mut runner, "stock KVM", Some("--pmu mode=emulated"))?,
+        Column::measure(&mut runner, "passthrough", Some("--pmu-passthrough"))?,
     ];
     let [bare, _, passthrough] = &columns;
 

@@ -4,9 +4,16 @@ use std::fmt::{Debug, Write};
 use std::fs;
 
 use anyhow::{Result, ensure};
-use nmi_router::{EntryFact, Fact, Facts, NmiFact, Veto, route, veto_direct};
+use nmi_router::{EntryFact, Fact, Facts, NmiFact, Route, Veto, route, veto_direct};
 
 const HEADER: &str = "kernel-shim/src/vmx/vpmu_rules.h";
+
+type RouteFlag = (&'static str, fn(Route) -> bool);
+const ROUTE_FLAGS: [RouteFlag; 3] = [
+    ("VPMU_ROUTE_INJECT_PMI", |route| route.inject_pmi),
+    ("VPMU_ROUTE_CLAIM", |route| route.claim),
+    ("VPMU_ROUTE_RESTORE_LVTPC", |route| route.restore_lvtpc),
+];
 
 pub fn write() -> Result<()> {
     fs::write(lab::build::workspace().join(HEADER), header()?)?;
@@ -60,9 +67,8 @@ fn define_table<F: Fact>(
 }
 
 fn route_flags(facts: Facts<NmiFact>) -> String {
-    let route = route(facts);
-    let flags = [(route.inject_pmi, "VPMU_ROUTE_INJECT_PMI"), (route.claim, "VPMU_ROUTE_CLAIM")];
-    let set: Vec<_> = flags.into_iter().filter_map(|(set, name)| set.then_some(name)).collect();
+    let holds = |&(name, is_set): &RouteFlag| is_set(route(facts)).then_some(name);
+    let set: Vec<_> = ROUTE_FLAGS.iter().filter_map(holds).collect();
     if set.is_empty() { "0".into() } else { set.join(" | ") }
 }
 
@@ -84,7 +90,10 @@ fn header() -> Result<String> {
     );
 
     define_facts::<NmiFact>(&mut out, "VPMU_NMI")?;
-    out += "#define VPMU_ROUTE_INJECT_PMI BIT(0)\n#define VPMU_ROUTE_CLAIM BIT(1)\n\n";
+    for (bit, (name, _)) in ROUTE_FLAGS.iter().enumerate() {
+        writeln!(out, "#define {name} BIT({bit})")?;
+    }
+    out += "\n";
     define_table(&mut out, "vpmu_nmi_routes", route_flags)?;
 
     define_facts::<EntryFact>(&mut out, "VPMU_ENTRY")?;

@@ -43,6 +43,9 @@ pub struct Args {
     /// Delay each PMI by this many instructions
     #[arg(long, value_name = "TICKS", default_value_t = 0)]
     pmu_skid: u32,
+    /// Count the instructions of each symbol, and print the largest counts on stderr
+    #[arg(long)]
+    profile: bool,
     /// Fail if the command takes longer
     #[arg(long, value_name = "SECONDS", default_value_t = Config::default().timeout.as_secs(), value_parser = value_parser!(u64).range(1..))]
     timeout: u64,
@@ -64,7 +67,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         copy: args.copy,
         pmu_shape: args.pmu_shape,
         pmu_skid: args.pmu_skid,
+        profile: args.profile,
         timeout: Duration::from_secs(args.timeout),
     };
-    Ok(Machine::boot(&config)?.run(&args.command.join(" "), io::stdout(), io::stderr())?.into())
+    let (mut machine, command) = (Machine::boot(&config)?, args.command.join(" "));
+    if !args.profile {
+        return Ok(machine.run(&command, io::stdout(), io::stderr())?.into());
+    }
+    let (status, profile) = machine.profile(&command, io::stdout(), io::stderr())?;
+    eprint!("{profile}");
+    Ok(status.into())
 }

@@ -23,8 +23,8 @@ enum Task {
     Demo,
     /// Run the unit tests and the lab scenarios
     Test(test::Args),
-    /// Measure what sampling costs in each mode
-    Bench,
+    /// Measure what each mode costs, as tables, JSON and charts
+    Bench(bench::Args),
     /// Take each safeguard out of the shim, and expect its scenario to fail
     Mutate(mutate::Args),
     /// Run a shell command as root on an emulated host
@@ -41,7 +41,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => demo::run(),
         Task::Test(args) => test::run(&args),
-        Task::Bench => bench::run(),
+        Task::Bench(args) => bench::run(&args),
         Task::Mutate(args) => mutate::run(&args),
         Task::Lab(args) => return lab_command::run(args),
         Task::Generate { check: true } => generate::check(),

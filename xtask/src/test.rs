@@ -7,7 +7,7 @@ use lab::build::{self, Kernel, cargo};
 
 use crate::generate;
 
-const SHIM_SCENARIOS: [&str; 3] = ["safeguards::", "sampling::", "sharing::"];
+const SHIM_SCENARIOS: [&str; 5] = ["lbr::", "safeguards::", "sampling::", "scope::", "sharing::"];
 
 #[derive(clap::Args)]
 pub struct Args {

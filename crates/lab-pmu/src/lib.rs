@@ -4,12 +4,13 @@
 //! of Bochs, KVM or the shim. The rest of the crate attaches one model to each CPU of Debian's
 //! Bochs when the library is preloaded into it.
 //!
-//! Two environment variables configure it:
+//! Three environment variables configure it:
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `LAB_PMU_SHAPE` | `skylake` or `icelake` | `skylake` |
 //! | `LAB_PMU_SKID` | ticks from an overflow to its PMI | 0 |
+//! | `LAB_PROFILE` | a file for counts of instructions by address | none are counted |
 
 mod bochs;
 pub mod model;

@@ -36,6 +36,8 @@ pub struct Config {
     pub pmu_shape: String,
     /// Ticks from an overflow to its PMI.
     pub pmu_skid: u32,
+    /// Count instructions by address, for [`Machine::profile`](crate::Machine::profile).
+    pub profile: bool,
     /// The wall-clock time that one command may take.
     pub timeout: Duration,
 }
@@ -51,6 +53,7 @@ impl Default for Config {
             copy: Vec::new(),
             pmu_shape: "skylake".into(),
             pmu_skid: 0,
+            profile: false,
             timeout: Duration::from_secs(900),
         }
     }

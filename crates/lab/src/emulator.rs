@@ -33,6 +33,7 @@ pub struct Launch<'a> {
     pub folder: &'a Path,
     pub root_size: u64,
     pub agent_tty: &'a Path,
+    pub profile: Option<&'a Path>,
 }
 
 /// A running emulator, which ends when this is dropped or this process dies.
@@ -120,7 +121,8 @@ impl Launch<'_> {
             .env("TERM", "dumb")
             .env("LD_PRELOAD", "./pmu.so")
             .env("LAB_PMU_SHAPE", &self.config.pmu_shape)
-            .env("LAB_PMU_SKID", self.config.pmu_skid.to_string());
+            .env("LAB_PMU_SKID", self.config.pmu_skid.to_string())
+            .envs(self.profile.map(|path| ("LAB_PROFILE", path)));
         Ok(bochs)
     }
 

@@ -14,8 +14,10 @@ mod config;
 mod console;
 mod emulator;
 mod machine;
+mod profile;
 pub mod protocol;
 mod root_image;
 
 pub use config::{Config, MAX_CPUS, Vendor};
 pub use machine::{Machine, Output};
+pub use profile::Profile;

@@ -9,15 +9,16 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use nix::fcntl::OFlag;
 use nix::pty;
 use nix::sys::termios::{self, SetArg};
 
 use crate::console::{self, Console};
 use crate::emulator::{Emulator, Launch};
+use crate::profile::{self, Profiler};
 use crate::protocol::{MAX_PAYLOAD, Message};
-use crate::{Config, MAX_CPUS, build, root_image};
+use crate::{Config, MAX_CPUS, Profile, Vendor, build, root_image};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -46,6 +47,7 @@ pub struct Machine {
     _emulator_end_of_port: File,
     messages: Receiver<io::Result<Message>>,
     timeout: Duration,
+    profiler: Option<Profiler>,
     /// Why the host is beyond use.
     failure: Option<String>,
 }
@@ -54,6 +56,10 @@ impl Machine {
     /// Installs and builds whatever is missing, and boots the host. Progress goes to stderr.
     pub fn boot(config: &Config) -> Result<Self> {
         ensure!((1..=MAX_CPUS).contains(&config.cpus), "the lab has from 1 to {MAX_CPUS} CPUs");
+        ensure!(
+            !config.profile || config.vendor == Vendor::Intel,
+            "only the Intel machine counts instructions"
+        );
         let image = root_image::with_copied_files(config)?;
         build::install_packages()?;
         let kernel =
@@ -69,6 +75,7 @@ impl Machine {
         fs::write(&console_path, "")?;
         let console = Console::new(File::open(console_path)?);
         let emulator_log = tempfile::tempfile()?;
+        let profiler = config.profile.then(|| Profiler::new(config, &kernel)).transpose()?;
         let launch = Launch {
             config,
             kernel: &kernel,
@@ -76,6 +83,7 @@ impl Machine {
             folder: folder.path(),
             root_size,
             agent_tty: &agent_tty,
+            profile: profiler.as_ref().map(Profiler::counts_file),
         };
         let mut machine = Self {
             emulator: launch.start(emulator_log.try_clone()?)?,
@@ -85,6 +93,7 @@ impl Machine {
             port,
             _emulator_end_of_port: emulator_end,
             timeout: config.timeout,
+            profiler,
             failure: None,
         };
         let deadline = Instant::now() + BOOT_TIMEOUT;
@@ -159,6 +168,20 @@ impl Machine {
             Ok(status) => Ok(Output { stdout, stderr, status }),
             Err(error) => Err(anyhow!("{error:#}\nthe command had printed:\n{stdout}{stderr}")),
         }
+    }
+
+    /// Like [`run`](Self::run), and counts the machine's instructions by symbol. If the command runs
+    /// workloads that mark a measured part, the counts are those of the last such part.
+    pub fn profile(
+        &mut self,
+        command: &str,
+        stdout: impl Write,
+        stderr: impl Write,
+    ) -> Result<(u8, Profile)> {
+        let status = self.run(&profile::within_window(command), stdout, stderr)?;
+        let modules = self.output(profile::LIST_MODULE_SYMBOLS)?.stdout;
+        let profiler = self.profiler.as_ref().context("the machine was not booted to profile")?;
+        Ok((status, profiler.read(&modules)?))
     }
 
     /// The agent's next message, unless the deadline comes first.

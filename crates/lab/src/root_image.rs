@@ -18,7 +18,7 @@ const RUN_FOLDER: &str = "/lab/run";
 const GUEST_KERNEL: &str = "vmlinux";
 
 /// One CPU has to be CPU 0, whose LINT1 Linux leaves unmasked, hence the waiver.
-const PERMIT_EVERY_MODE: &str = "vpmu_max_mode=direct vpmu_ignore_lint1=1";
+const PERMIT_EVERY_MODE: &str = "vpmu_max_mode=trusted vpmu_ignore_lint1=1";
 
 /// Adds the user's files. It is apart from the rest so that a wrong path is found before any build.
 pub fn with_copied_files(config: &Config) -> Result<Image> {

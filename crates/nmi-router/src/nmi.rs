@@ -13,10 +13,13 @@ pub enum NmiFact {
     LvtpcMasked,
     /// The shim has sent this CPU an NMI, to replay any that a guest swallowed.
     ReplaySent,
+    /// A moment ago a guest gave the PMU back with LVTPC armed, and no PMI has come since.
+    GuestJustLeft,
 }
 
 impl Fact for NmiFact {
-    const ALL: &'static [Self] = &[Self::GuestArmedLvtpc, Self::LvtpcMasked, Self::ReplaySent];
+    const ALL: &'static [Self] =
+        &[Self::GuestArmedLvtpc, Self::LvtpcMasked, Self::ReplaySent, Self::GuestJustLeft];
 }
 
 /// What the shim does with an NMI. The host's own handlers run in every case, because NMIs that
@@ -28,6 +31,8 @@ pub struct Route {
     pub inject_pmi: bool,
     /// Report the NMI as handled. One that nobody claims is unknown, which may panic the host.
     pub claim: bool,
+    /// Give LVTPC the host's value again, since a guest's late PMI has masked it.
+    pub restore_lvtpc: bool,
 }
 
 /// Routes an NMI that arrived in the host.
@@ -37,10 +42,17 @@ pub struct Route {
 /// PMI leaves LVTPC masked for good, while a spare one costs the guest a line in its log.
 ///
 /// The overflow bits of `IA32_PERF_GLOBAL_STATUS` are no evidence. A guest can clear them while its
-/// PMI still skids, and would then be able to send the host an unknown NMI.
+/// PMI still skids, and would then be able to send the host an unknown NMI. For the same reason
+/// a PMI can trail a guest that has left. The guest has no use for that one, so it is only claimed.
 pub fn route(facts: Facts<NmiFact>) -> Route {
     let inject_pmi = facts.has(NmiFact::GuestArmedLvtpc) && facts.has(NmiFact::LvtpcMasked);
-    Route { inject_pmi, claim: inject_pmi || facts.has(NmiFact::ReplaySent) }
+    let trails_a_guest =
+        !inject_pmi && facts.has(NmiFact::GuestJustLeft) && facts.has(NmiFact::LvtpcMasked);
+    Route {
+        inject_pmi,
+        claim: inject_pmi || trails_a_guest || facts.has(NmiFact::ReplaySent),
+        restore_lvtpc: trails_a_guest,
+    }
 }
 
 #[cfg(test)]
@@ -48,11 +60,13 @@ mod tests {
     use super::NmiFact::*;
     use super::*;
 
+    const CLAIMED: Route = Route { inject_pmi: false, claim: true, restore_lvtpc: false };
+
     #[test]
     fn pmi_that_merges_with_a_replay_still_reaches_the_guest() {
         let pmi = Facts::none().with(GuestArmedLvtpc).with(LvtpcMasked);
         for facts in [pmi, pmi.with(ReplaySent)] {
-            assert_eq!(route(facts), Route { inject_pmi: true, claim: true }, "{facts:?}");
+            assert_eq!(route(facts), Route { inject_pmi: true, ..CLAIMED }, "{facts:?}");
         }
     }
 
@@ -60,8 +74,15 @@ mod tests {
     fn replay_is_claimed_and_kept_from_the_guest() {
         let replay = Facts::none().with(ReplaySent);
         for facts in [replay, replay.with(GuestArmedLvtpc), replay.with(LvtpcMasked)] {
-            assert_eq!(route(facts), Route { inject_pmi: false, claim: true }, "{facts:?}");
+            assert_eq!(route(facts), CLAIMED, "{facts:?}");
         }
+    }
+
+    #[test]
+    fn nmi_just_after_a_guest_is_claimed_only_if_it_was_a_pmi() {
+        let just_left = Facts::none().with(GuestJustLeft);
+        assert_eq!(route(just_left.with(LvtpcMasked)), Route { restore_lvtpc: true, ..CLAIMED });
+        assert_eq!(route(just_left), Route { claim: false, ..CLAIMED });
     }
 
     #[test]
@@ -69,7 +90,7 @@ mod tests {
         for facts in
             [Facts::none(), Facts::none().with(GuestArmedLvtpc), Facts::none().with(LvtpcMasked)]
         {
-            assert_eq!(route(facts), Route { inject_pmi: false, claim: false }, "{facts:?}");
+            assert_eq!(route(facts), Route { claim: false, ..CLAIMED }, "{facts:?}");
         }
     }
 }

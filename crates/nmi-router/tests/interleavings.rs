@@ -2,7 +2,8 @@
 //!
 //! The model has two VMs and the host, with a PMU, a local APIC and an NMI latch as the SDM gives
 //! them, and the steps of the shim around its two decisions, which are the crate's real functions.
-//! It takes for granted what the shim does: that a skidding PMI arrives within the wait of a put.
+//! It takes for granted what the shim does: that a skidding PMI arrives within the wait of a put
+//! that sees its overflow, or else of the next VM's load.
 
 use nmi_router::{EntryFact, Facts, NmiFact, route, veto_direct};
 use stateright::{Checker, Model, Property};
@@ -53,12 +54,15 @@ struct Cpu {
     lvtpc_masked: bool,
     /// Whose PMI is between its counter and the local APIC.
     skidding: Option<usize>,
+    /// The guest has cleared that PMI's overflow bit, and so is not owed it.
+    acknowledged: bool,
     nmi_latched: bool,
     /// Whose PMI the latched NMI includes.
     latched_pmi: Option<usize>,
     nmis_blocked: bool,
 
     armed: bool,
+    departed: Option<usize>,
     replay_due: bool,
     replay_sent: bool,
     /// A sender has left word for the host's handlers.
@@ -77,6 +81,7 @@ struct Cpu {
 enum Event {
     Enter(usize),
     Overflow,
+    Acknowledge,
     SkidEnds,
     HostNmi,
     TakeNmi,
@@ -95,6 +100,8 @@ enum Safeguard {
     UnblockAfterExit,
     Reinject,
     WaitForSkid,
+    ClaimLatePmi,
+    WaitForLatePmi,
     RestoreLvtpc,
     Replay,
 }
@@ -147,7 +154,7 @@ impl Machine {
 
     fn enter(&self, cpu: &mut Cpu, id: usize) {
         if cpu.loaded.replace(id).is_none() {
-            cpu.lvtpc_masked = true;
+            (cpu.lvtpc_masked, cpu.departed) = (true, None);
         }
         let vm = cpu.vm();
         if std::mem::take(&mut vm.pmi_requested) && !vm.masked {
@@ -190,8 +197,12 @@ impl Machine {
             (NmiFact::GuestArmedLvtpc, cpu.armed),
             (NmiFact::LvtpcMasked, cpu.lvtpc_masked),
             (NmiFact::ReplaySent, std::mem::take(&mut cpu.replay_sent)),
+            (NmiFact::GuestJustLeft, cpu.departed.is_some() && self.has(Safeguard::ClaimLatePmi)),
         ];
         let route = route(facts(&seen));
+        if route.restore_lvtpc {
+            (cpu.lvtpc_masked, cpu.departed) = (false, None);
+        }
         let by_exit = matches!(cpu.place, Place::Guest { .. });
         if route.inject_pmi && (by_exit || self.has(Safeguard::Reinject)) {
             cpu.misdelivered |= pmi_of.is_some() && pmi_of != cpu.loaded;
@@ -226,13 +237,18 @@ impl Model for Machine {
         }
         match cpu.place {
             Place::Host => {
-                VMS.into_iter().for_each(|id| {
-                    allow(Event::Enter(id), cpu.loaded.is_none_or(|loaded| loaded == id))
-                });
+                for id in VMS {
+                    let waits = cpu.departed.is_some_and(|departed| departed != id)
+                        && cpu.skidding.is_some()
+                        && self.has(Safeguard::WaitForLatePmi);
+                    allow(Event::Enter(id), cpu.loaded.is_none_or(|loaded| loaded == id) && !waits);
+                }
                 allow(
                     Event::Preempt,
                     cpu.loaded.is_some()
-                        && (cpu.skidding.is_none() || !self.has(Safeguard::WaitForSkid)),
+                        && (cpu.skidding.is_none()
+                            || cpu.acknowledged
+                            || !self.has(Safeguard::WaitForSkid)),
                 );
                 allow(Event::Replay, cpu.replay_due);
             }
@@ -244,6 +260,7 @@ impl Model for Machine {
                     Event::Overflow,
                     wound_back && !cpu.lvtpc_masked && cpu.overflows < MAX_OVERFLOWS,
                 );
+                allow(Event::Acknowledge, cpu.skidding == cpu.loaded);
                 allow(Event::Exit, true);
                 allow(Event::ExitToWriteLvtpc, vm.must_rearm);
                 allow(Event::Iret, vm.in_handler && !vm.must_rearm);
@@ -258,13 +275,15 @@ impl Model for Machine {
         match event {
             Event::Enter(id) => self.enter(&mut cpu, id),
             Event::Overflow => (cpu.skidding, cpu.overflows) = (cpu.loaded, cpu.overflows + 1),
+            Event::Acknowledge => cpu.acknowledged = true,
             Event::SkidEnds => {
                 let id = cpu.skidding.take()?;
+                let owed = !std::mem::take(&mut cpu.acknowledged);
                 if cpu.lvtpc_masked {
-                    cpu.dropped_pmi = true;
+                    cpu.dropped_pmi |= owed;
                 } else {
                     (cpu.lvtpc_masked, cpu.nmi_latched, cpu.latched_pmi) = (true, true, Some(id));
-                    cpu.vms[id].owed_pmi = true;
+                    cpu.vms[id].owed_pmi |= owed;
                 }
             }
             Event::HostNmi => {
@@ -287,7 +306,8 @@ impl Model for Machine {
             }
             Event::Preempt => {
                 cpu.notice_direct_pmi();
-                (cpu.armed, cpu.loaded) = (false, None);
+                cpu.departed = cpu.loaded.take().filter(|_| cpu.armed);
+                cpu.armed = false;
                 cpu.lvtpc_masked = !self.has(Safeguard::RestoreLvtpc);
             }
             Event::Replay => {
@@ -348,7 +368,9 @@ fn leaving_out_any_safeguard_breaks_the_property_that_it_is_for() {
     for (safeguard, property) in [
         (Safeguard::UnblockAfterExit, "host code never has NMIs blocked"),
         (Safeguard::Reinject, "no PMI is lost"),
-        (Safeguard::WaitForSkid, "no PMI reaches another VM"),
+        (Safeguard::WaitForSkid, "no PMI is lost"),
+        (Safeguard::ClaimLatePmi, "no PMI is an unknown NMI to the host"),
+        (Safeguard::WaitForLatePmi, "no PMI reaches another VM"),
         (Safeguard::RestoreLvtpc, "nothing stays masked"),
         (Safeguard::Replay, "no host NMI with context is lost"),
     ] {

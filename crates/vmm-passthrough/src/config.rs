@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use vpmu_core::{EventFilter, Mode, Request};
+use vpmu_core::{EventFilter, Mode, Request, Scope};
 
 use crate::error::{Error, Result};
 
@@ -33,6 +33,10 @@ pub struct Config {
     pub serial: Option<Serial>,
     /// The guest's PMU.
     pub pmu: Request,
+    /// Whose work its counters count.
+    pub pmu_scope: Scope,
+    /// Whether it has the last branch records.
+    pub pmu_lbr: bool,
     /// The events that the guest may count.
     pub pmu_filter: Option<EventFilter>,
     /// A file for [`vpmu_core::Statistics`] as JSON, written however the guest ends.
@@ -96,6 +100,8 @@ impl Default for Config {
             memory: 512 << 20,
             serial: None,
             pmu: Request::Exactly(Mode::Off),
+            pmu_scope: Scope::Guest,
+            pmu_lbr: false,
             pmu_filter: None,
             stats: None,
             command: None,

@@ -20,6 +20,7 @@ pub struct Diagnosis {
     cpu: Cpu,
     kvm: Availability,
     shim: Option<Shim>,
+    lbr: bool,
     pmu_holder: Holder,
     modes: BTreeMap<&'static str, Availability>,
 }
@@ -79,6 +80,7 @@ impl Diagnosis {
             cpu: Cpu::probe(),
             kvm: host.as_ref().map_or_else(without_kvm, |_| Availability::YES),
             modes: Mode::ALL.iter().map(|&mode| (mode.name(), availability(mode))).collect(),
+            lbr: host.as_ref().is_ok_and(HostPmu::has_lbr),
             pmu_holder: Holder { kind, processes },
             shim: host.ok().and_then(|host| host.shim),
         }
@@ -144,6 +146,7 @@ impl fmt::Display for Diagnosis {
             )?,
         }
         writeln!(out, "KVM         {}", self.kvm)?;
+        writeln!(out, "Guest LBR   {}", if self.lbr { "available" } else { "not available" })?;
         match &self.shim {
             Some(shim) => writeln!(out, "Shim        loaded, ABI version {}", shim.abi_version)?,
             None => writeln!(out, "Shim        not loaded")?,

@@ -37,7 +37,8 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result
     };
     config.validate()?;
     let kvm = open_kvm()?;
-    let plan = HostPmu::probe(&kvm)?.plan(config.pmu)?;
+    let plan = HostPmu::probe(&kvm)?.plan(config.pmu)?.with_scope(config.pmu_scope)?;
+    let plan = if config.pmu_lbr { plan.with_lbr()? } else { plan };
     let copy_out = config
         .command
         .as_ref()

@@ -6,20 +6,22 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, KVM_PMU_EVENT_ALLOW, KVM_PMU_EVENT_DENY, KVMIO,
-    kvm_enable_cap, kvm_pmu_event_filter,
+    kvm_enable_cap, kvm_msr_entry, kvm_msrs, kvm_pmu_event_filter,
 };
 use libc::{c_int, c_ulong};
 use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 
 use crate::filter::{KvmFilter, MAX_EVENTS};
-use crate::{Mode, Refusal};
+use crate::{Mode, Refusal, Scope};
 
 mod numbers {
-    use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
+    use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
-    use super::{KVMIO, kvm_enable_cap, kvm_pmu_event_filter};
+    use super::{KVMIO, kvm_enable_cap, kvm_msrs, kvm_pmu_event_filter};
 
     ioctl_io_nr!(KVM_CHECK_EXTENSION, KVMIO, 0x03);
+    ioctl_iowr_nr!(KVM_GET_MSRS, KVMIO, 0x88, kvm_msrs);
+    ioctl_iow_nr!(KVM_SET_MSRS, KVMIO, 0x89, kvm_msrs);
     ioctl_iow_nr!(KVM_ENABLE_CAP, KVMIO, 0xa3, kvm_enable_cap);
     ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, kvm_pmu_event_filter);
     ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
@@ -37,8 +39,11 @@ macro_rules! header_constants {
 
 header_constants! {
     KVM_CAP_VPMU = 0x5650_4d55;
+    KVM_VPMU_MODE_NONE = 0;
+    KVM_VPMU_MODE_MEDIATED = 1;
     KVM_VPMU_MODE_DEFERRED = 2;
     KVM_VPMU_MODE_DIRECT = 3;
+    KVM_VPMU_MODE_TRUSTED = 4;
     KVM_VPMU_NR_MODES = 8;
     KVM_VPMU_ACCEPTED = 0;
     KVM_VPMU_REFUSED_NO_PMU = 2;
@@ -52,14 +57,19 @@ header_constants! {
     KVM_VPMU_REFUSED_NO_IRQCHIP = 10;
     KVM_VPMU_REFUSED_NOT_SHARED = 11;
     KVM_VPMU_REFUSED_GUEST_FEATURES = 12;
+    KVM_VPMU_REFUSED_NO_RAWIO = 13;
+    KVM_VPMU_REFUSED_SCOPE = 14;
     KVM_VPMU_OWNER_HOST = 1;
     KVM_VPMU_OWNER_GUESTS = 2;
     KVM_VPMU_OWNER_SHARED = 3;
     KVM_VPMU_SWITCH_NEVER = 0;
     KVM_VPMU_SWITCH_ON_PUT = 1;
+    KVM_VPMU_SWITCH_ON_EXIT = 2;
     KVM_VPMU_PMI_TRAPPED = 0;
     KVM_VPMU_PMI_DIRECT = 1;
+    KVM_VPMU_PMI_TRUSTED = 2;
     KVM_VPMU_SCOPE_GUEST = 0;
+    KVM_VPMU_SCOPE_DOMAIN = 1;
 }
 
 /// `struct kvm_vpmu_info`.
@@ -94,9 +104,15 @@ fn checked(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// A passthrough mode's index in [`Info::refusals`].
+/// A mode's index in [`Info::refusals`].
 pub fn mode_index(mode: Mode) -> usize {
-    (if mode == Mode::Direct { KVM_VPMU_MODE_DIRECT } else { KVM_VPMU_MODE_DEFERRED }) as usize
+    (match mode {
+        Mode::Off | Mode::Emulated => KVM_VPMU_MODE_NONE,
+        Mode::Mediated => KVM_VPMU_MODE_MEDIATED,
+        Mode::Deferred => KVM_VPMU_MODE_DEFERRED,
+        Mode::Direct => KVM_VPMU_MODE_DIRECT,
+        Mode::Trusted => KVM_VPMU_MODE_TRUSTED,
+    }) as usize
 }
 
 pub fn decode_refusal(code: u32, perfmon_version: u8) -> Option<Refusal> {
@@ -113,6 +129,8 @@ pub fn decode_refusal(code: u32, perfmon_version: u8) -> Option<Refusal> {
         KVM_VPMU_REFUSED_NO_IRQCHIP => Refusal::NoIrqchip,
         KVM_VPMU_REFUSED_NOT_SHARED => Refusal::NotShared,
         KVM_VPMU_REFUSED_GUEST_FEATURES => Refusal::GuestFeatures,
+        KVM_VPMU_REFUSED_NO_RAWIO => Refusal::NoRawIo,
+        KVM_VPMU_REFUSED_SCOPE => Refusal::DomainScope,
         other => Refusal::Unknown(other),
     })
 }
@@ -132,17 +150,23 @@ pub fn query(kvm: &impl AsRawFd) -> io::Result<Info> {
 }
 
 /// Asks for any mode but off, and returns the shim's answer as a refusal code.
-pub fn enable(vm: &impl AsRawFd, mode: Mode) -> io::Result<u32> {
+pub fn enable(vm: &impl AsRawFd, mode: Mode, scope: Scope) -> io::Result<u32> {
+    let (switch_point, pmi_delivery) = match mode {
+        Mode::Off | Mode::Emulated => (KVM_VPMU_SWITCH_NEVER, KVM_VPMU_PMI_TRAPPED),
+        Mode::Mediated => (KVM_VPMU_SWITCH_ON_EXIT, KVM_VPMU_PMI_TRAPPED),
+        Mode::Deferred => (KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_TRAPPED),
+        Mode::Direct => (KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_DIRECT),
+        Mode::Trusted => (KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_TRUSTED),
+    };
     let mut policy = Policy {
         size: size_field::<Policy>(),
         refusal: KVM_VPMU_ACCEPTED,
-        switch_point: if mode.is_passthrough() {
-            KVM_VPMU_SWITCH_ON_PUT
-        } else {
-            KVM_VPMU_SWITCH_NEVER
+        switch_point,
+        pmi_delivery,
+        scope: match scope {
+            Scope::Guest => KVM_VPMU_SCOPE_GUEST,
+            Scope::Domain => KVM_VPMU_SCOPE_DOMAIN,
         },
-        pmi_delivery: if mode == Mode::Direct { KVM_VPMU_PMI_DIRECT } else { KVM_VPMU_PMI_TRAPPED },
-        scope: KVM_VPMU_SCOPE_GUEST,
         flags: 0,
     };
     let address = (&raw mut policy).expose_provenance() as u64;
@@ -180,6 +204,35 @@ pub fn set_filter(vm: &impl AsRawFd, filter: &KvmFilter) -> io::Result<()> {
     }
     // SAFETY: KVM only reads the header and the `nevents` events behind it.
     checked(unsafe { ioctl_with_ref(vm, numbers::KVM_SET_PMU_EVENT_FILTER(), &request) }).map(drop)
+}
+
+/// Returns the MSR's value after the request, or `None` if KVM turns it down.
+fn access_msr(
+    fd: &impl AsRawFd,
+    request: c_ulong,
+    index: u32,
+    data: u64,
+) -> io::Result<Option<u64>> {
+    #[repr(C)]
+    struct WithEntry(kvm_msrs, kvm_msr_entry);
+
+    let mut msrs = WithEntry(
+        kvm_msrs { nmsrs: 1, ..Default::default() },
+        kvm_msr_entry { index, data, ..Default::default() },
+    );
+    // SAFETY: both requests touch only the header and the one entry behind it.
+    let done = checked(unsafe { ioctl_with_mut_ref(fd, request, &mut msrs) })?;
+    Ok((done == 1).then_some(msrs.1.data))
+}
+
+/// Reads a vCPU's MSR or, given `/dev/kvm`, the most that a feature MSR may show.
+pub fn read_msr(fd: &impl AsRawFd, index: u32) -> io::Result<Option<u64>> {
+    access_msr(fd, numbers::KVM_GET_MSRS(), index, 0)
+}
+
+/// Returns whether KVM took the value.
+pub fn write_msr(vcpu: &impl AsRawFd, index: u32, value: u64) -> io::Result<bool> {
+    Ok(access_msr(vcpu, numbers::KVM_SET_MSRS(), index, value)?.is_some())
 }
 
 pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {

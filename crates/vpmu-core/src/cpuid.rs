@@ -44,7 +44,7 @@ pub fn adjust(mode: Mode, leaf: u32, subleaf: u32, mut registers: [u32; 4]) -> [
     let tables: &[&[Hidden]] = match mode {
         Mode::Off => &[NEEDS_HOST_PERF, WITHOUT_PMU],
         Mode::Emulated => &[],
-        Mode::Deferred | Mode::Direct => &[NEEDS_HOST_PERF, WITH_PASSTHROUGH],
+        _ => &[NEEDS_HOST_PERF, WITH_PASSTHROUGH],
     };
     for hidden in
         tables.iter().copied().flatten().filter(|hidden| hidden.leaf == leaf && subleaf == 0)

@@ -17,6 +17,17 @@ pub enum Error {
         /// Why.
         refusal: Refusal,
     },
+    /// The host or the mode cannot give something that was asked for with the mode.
+    #[error("cannot give the guest {feature}: {refusal}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// What was asked for.
+        feature: &'static str,
+        /// The mode.
+        mode: Mode,
+        /// Why.
+        refusal: Refusal,
+    },
     /// A call into the kernel failed.
     #[error("cannot {action}")]
     #[non_exhaustive]
@@ -44,7 +55,9 @@ impl Error {
     /// What to do about it, if anything is known to help.
     pub fn remedy(&self) -> Option<String> {
         match self {
-            Self::Refused { mode, refusal } => Some(refusal.remedy(*mode)),
+            Self::Refused { mode, refusal } | Self::Unavailable { mode, refusal, .. } => {
+                Some(refusal.remedy(*mode))
+            }
             Self::Kernel { .. } => None,
         }
     }

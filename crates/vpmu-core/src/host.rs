@@ -6,8 +6,11 @@ use std::os::fd::AsRawFd;
 use kvm_bindings::KVM_CAP_PMU_CAPABILITY;
 use serde::Serialize;
 use x86::cpuid::{CpuId, cpuid};
+use x86::msr::IA32_PERF_CAPABILITIES;
 
 use crate::{Error, abi};
+
+pub(crate) const LBR_FORMAT: u64 = 0x3f;
 
 /// Who made the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -108,6 +111,8 @@ pub struct HostPmu {
     pub shim: Option<Shim>,
     /// Who had the PMU at the time of the probe.
     pub owner: Owner,
+    /// The field of `IA32_PERF_CAPABILITIES`, as KVM would show it.
+    pub(crate) lbr_format: u64,
 }
 
 impl HostPmu {
@@ -133,11 +138,19 @@ impl HostPmu {
             Some(_) => Owner::Nobody,
             None => Owner::Unknown,
         };
+        // A KVM that is too old for feature MSRs is too old for LBR.
+        let perf_capabilities = abi::read_msr(kvm, IA32_PERF_CAPABILITIES).ok().flatten();
         Ok(Self {
             cpu: Cpu::probe(),
             kvm_has_pmu: extension(KVM_CAP_PMU_CAPABILITY)? != 0,
             shim: info.map(|info| Shim { abi_version, vms: info.nr_vms, refusals: info.refusals }),
             owner,
+            lbr_format: perf_capabilities.unwrap_or(0) & LBR_FORMAT,
         })
+    }
+
+    /// Whether KVM can give guests this CPU's last branch records.
+    pub fn has_lbr(&self) -> bool {
+        self.lbr_format != 0
     }
 }

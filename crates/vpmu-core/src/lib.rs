@@ -44,7 +44,7 @@ mod vm;
 pub use error::Error;
 pub use filter::{Event, EventFilter, FilterError};
 pub use host::{Cpu, HostPmu, Owner, Shim, Vendor};
-pub use mode::{Mode, Request, UnknownMode};
+pub use mode::{Mode, Request, Scope, UnknownMode};
 pub use plan::Plan;
 pub use refusal::Refusal;
 pub use statistics::{Demotions, Exits, Pmis, Statistics, Switches};

@@ -14,23 +14,30 @@ pub enum Mode {
     Off,
     /// Stock KVM traps every access and counts through host perf.
     Emulated,
+    /// It has the real counters, which are switched at each slow exit. A baseline for benchmarks.
+    Mediated,
     /// It has the real counters, and each PMI is trapped and injected.
     Deferred,
     /// It has the real counters, and PMIs go straight into it.
     Direct,
+    /// As direct, and it also writes the real selectors and LVTPC, which is as good as host root.
+    Trusted,
 }
 
 impl Mode {
     /// Every mode, from the slowest to the fastest.
-    pub const ALL: &'static [Self] = &[Self::Off, Self::Emulated, Self::Deferred, Self::Direct];
+    pub const ALL: &'static [Self] =
+        &[Self::Off, Self::Emulated, Self::Mediated, Self::Deferred, Self::Direct, Self::Trusted];
 
     /// The name by which users know the mode.
     pub fn name(self) -> &'static str {
         match self {
             Self::Off => "off",
             Self::Emulated => "emulated",
+            Self::Mediated => "mediated",
             Self::Deferred => "deferred",
             Self::Direct => "direct",
+            Self::Trusted => "trusted",
         }
     }
 
@@ -38,12 +45,28 @@ impl Mode {
     pub fn is_passthrough(self) -> bool {
         !matches!(self, Self::Off | Self::Emulated)
     }
+
+    pub(crate) fn keeps_registers_loaded(self) -> bool {
+        self.is_passthrough() && self != Self::Mediated
+    }
 }
 
 impl fmt::Display for Mode {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(self.name())
     }
+}
+
+/// Whose work a guest's counters count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Scope {
+    /// The guest's own.
+    #[default]
+    Guest,
+    /// Also the host's on the vCPU's thread: KVM's as ring 0, and the VMM's as ring 3.
+    Domain,
 }
 
 /// What a user asks for.
@@ -54,13 +77,13 @@ pub enum Request {
     Exactly(Mode),
     /// Direct, or deferred where the host allows no more. Never emulation.
     Passthrough,
-    /// The best that the host has, even if that is no PMU.
+    /// The best that the host has short of trusted, even if that is no PMU.
     Auto,
 }
 
 /// A word that names no mode.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0:?} is not a PMU mode: use off, emulated, deferred, direct or auto")]
+#[error("{0:?} is not a PMU mode: use off, emulated, mediated, deferred, direct, trusted or auto")]
 pub struct UnknownMode(String);
 
 impl FromStr for Request {

@@ -1,11 +1,13 @@
 //! Chooses a mode. Nothing here touches the host, so a test can give it any.
 
-use crate::{Error, HostPmu, Mode, Owner, Refusal, Request, Vendor, abi};
+use crate::{Error, HostPmu, Mode, Owner, Refusal, Request, Scope, Vendor, abi};
 
 /// A mode that the host can give, to be [enabled](Self::enable) on a VM.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) mode: Mode,
+    pub(crate) scope: Scope,
+    pub(crate) lbr: bool,
     pub(crate) host: HostPmu,
     notice: Option<String>,
 }
@@ -19,6 +21,28 @@ impl Plan {
     /// One line that the user must see, when the mode is not simply the one that they named.
     pub fn notice(&self) -> Option<&str> {
         self.notice.as_deref()
+    }
+
+    /// Chooses whose work is counted. The scope lasts as long as the VM, and domain scope needs
+    /// `CAP_SYS_RAWIO`.
+    pub fn with_scope(self, scope: Scope) -> Result<Self, Error> {
+        if scope == Scope::Domain && !self.mode.keeps_registers_loaded() {
+            return Err(self.lacks("domain scope", Refusal::DomainScope));
+        }
+        Ok(Self { scope, ..self })
+    }
+
+    /// Gives the guest the last branch records. Its CPUID must show the host's CPU model.
+    pub fn with_lbr(self) -> Result<Self, Error> {
+        match (self.mode, self.host.has_lbr()) {
+            (Mode::Off, _) => Err(self.lacks("LBR", Refusal::PmuIsOff)),
+            (_, false) => Err(self.lacks("LBR", Refusal::NoLbr)),
+            (_, true) => Ok(Self { lbr: true, ..self }),
+        }
+    }
+
+    fn lacks(&self, feature: &'static str, refusal: Refusal) -> Error {
+        Error::Unavailable { feature, mode: self.mode, refusal }
     }
 }
 
@@ -57,9 +81,17 @@ impl HostPmu {
         let (best, fallbacks): (Mode, &[Mode]) = match request {
             Request::Exactly(mode) => (mode, &[]),
             Request::Passthrough => (Mode::Direct, &[Mode::Deferred]),
-            Request::Auto => (Mode::Direct, &[Mode::Deferred, Mode::Emulated, Mode::Off]),
+            Request::Auto => {
+                (Mode::Direct, &[Mode::Deferred, Mode::Mediated, Mode::Emulated, Mode::Off])
+            }
         };
-        let plan = |mode, notice| Plan { mode, host: self.clone(), notice };
+        let plan = |mode, notice| Plan {
+            mode,
+            scope: Scope::Guest,
+            lbr: false,
+            host: self.clone(),
+            notice,
+        };
 
         let Some(shortfall) = self.refusal(best) else {
             return Ok(plan(
@@ -102,6 +134,7 @@ mod tests {
             kvm_has_pmu: true,
             shim: Some(Shim { abi_version: 1, vms: 0, refusals: [abi::KVM_VPMU_ACCEPTED; 8] }),
             owner: Owner::Nobody,
+            lbr_format: 5,
         }
     }
 
@@ -178,6 +211,22 @@ mod tests {
             assert_eq!(plan.mode(), expected);
             assert!(plan.notice().unwrap().starts_with(&format!("the PMU mode is {expected}")));
         }
+    }
+
+    #[test]
+    fn lbr_and_domain_scope_are_refused_where_the_host_or_the_mode_lacks_them() {
+        let plan = |host: &HostPmu, mode| host.plan(Request::Exactly(mode)).unwrap();
+        let refusal = |plan: Result<Plan, Error>| match plan {
+            Err(Error::Unavailable { refusal, .. }) => Some(refusal),
+            other => other.map(|_| None).unwrap(),
+        };
+        let without_lbr = changed(|host| host.lbr_format = 0);
+        assert_eq!(refusal(plan(&skylake(), Mode::Emulated).with_lbr()), None);
+        assert_eq!(refusal(plan(&skylake(), Mode::Off).with_lbr()), Some(Refusal::PmuIsOff));
+        assert_eq!(refusal(plan(&without_lbr, Mode::Direct).with_lbr()), Some(Refusal::NoLbr));
+        let in_domain = |mode| refusal(plan(&skylake(), mode).with_scope(Scope::Domain));
+        assert_eq!(in_domain(Mode::Deferred), None);
+        assert_eq!(in_domain(Mode::Mediated), Some(Refusal::DomainScope));
     }
 
     #[test]

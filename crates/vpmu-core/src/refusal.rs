@@ -53,8 +53,22 @@ pub enum Refusal {
     )]
     NotShared,
     /// The guest has been shown something that passthrough cannot provide.
-    #[error("the guest has been shown nested VMX, PEBS, LBR or perfmon v1")]
+    #[error(
+        "the guest has been shown nested VMX, PEBS, perfmon v1, or an LBR stack that cannot move"
+    )]
     GuestFeatures,
+    /// Trusted mode and domain scope are for privileged users.
+    #[error("trusted mode and domain scope need CAP_SYS_RAWIO")]
+    NoRawIo,
+    /// Domain scope needs the guest's registers to stay in the hardware across exits.
+    #[error("domain scope needs the mode deferred, direct or trusted")]
+    DomainScope,
+    /// The CPU has no LBR stack of the kind that KVM can give.
+    #[error("KVM has no LBR for this CPU; it lacks architectural LBR (Sapphire Rapids and later)")]
+    NoLbr,
+    /// The guest has no PMU.
+    #[error("its PMU is off")]
+    PmuIsOff,
     /// Whether a guest has a PMU is in its CPUID, which cannot change.
     #[error("a guest cannot gain or lose its PMU once it exists")]
     FixedByCpuid,
@@ -81,8 +95,11 @@ impl Refusal {
             Self::HeldByGuests => "--pmu-passthrough, or stop those VMs".into(),
             Self::NoIrqchip => "call KVM_CREATE_IRQCHIP before Plan::enable".into(),
             Self::NotShared => "boot the host with perf-lend.patch, or restart the VM in that mode".into(),
-            Self::GuestFeatures => "start the VM with passthrough, which hides those".into(),
-            Self::FixedByCpuid => "restart the VM in that mode".into(),
+            Self::GuestFeatures | Self::FixedByCpuid => "restart the VM in that mode".into(),
+            Self::NoRawIo => "run as root, or --pmu mode=direct,scope=guest".into(),
+            Self::DomainScope => "--pmu-passthrough, or scope=guest".into(),
+            Self::NoLbr => "--pmu lbr=off".into(),
+            Self::PmuIsOff => "add --pmu-passthrough".into(),
             Self::Unknown(_) => "install the shim and this program from the same release".into(),
         }
     }

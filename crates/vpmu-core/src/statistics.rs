@@ -23,7 +23,7 @@ pub struct Statistics {
     pub exits: Exits,
     /// PMIs, by how they reached the guest.
     pub pmis: Pmis,
-    /// In direct mode, the entries with PMU state loaded that had to trap NMIs, by reason.
+    /// In direct and trusted mode, the entries with PMU state loaded that had to trap NMIs, by reason.
     pub entries_not_direct: BTreeMap<String, u64>,
     /// Moves of the guest's PMU state.
     pub pmu_switches: Switches,
@@ -50,7 +50,8 @@ pub struct Exits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pmis {
-    /// Straight from the hardware.
+    /// Straight from the hardware. Of a trusted guest's, the host sees only those that an exit
+    /// catches in their handler.
     pub direct: u64,
     /// By an NMI exit and an injection.
     pub trapped: u64,
@@ -145,7 +146,9 @@ impl Statistics {
     }
 
     fn warning_of_trapping(&self) -> Option<String> {
-        if self.mode != Mode::Direct || self.pmis.trapped <= self.pmis.direct {
+        if !matches!(self.mode, Mode::Direct | Mode::Trusted)
+            || self.pmis.trapped <= self.pmis.direct
+        {
             return None;
         }
         // No PMI comes during an entry that has none armed, so that veto explains nothing.
@@ -159,6 +162,8 @@ impl Statistics {
             }
             Veto::NotNmiMode => "the guest takes its PMIs as ordinary interrupts",
             Veto::InSmm => "the guest was in SMM",
+            // Its direct PMIs go uncounted, so a passing cause proves nothing.
+            _ if self.mode == Mode::Trusted => return None,
             _ => "other NMIs were waiting for the guest",
         };
         let (trapped, all) = (self.pmis.trapped, self.pmis.trapped + self.pmis.direct);

@@ -2,8 +2,11 @@
 
 use std::os::fd::AsRawFd;
 
+use x86::msr::IA32_PERF_CAPABILITIES;
+
 use crate::binary_stats::{StatsFile, Totals};
-use crate::{Error, EventFilter, HostPmu, Mode, Plan, Refusal, Statistics, abi, cpuid};
+use crate::host::LBR_FORMAT;
+use crate::{Error, EventFilter, HostPmu, Mode, Plan, Refusal, Scope, Statistics, abi, cpuid};
 
 /// A VM's PMU.
 ///
@@ -13,6 +16,8 @@ use crate::{Error, EventFilter, HostPmu, Mode, Plan, Refusal, Statistics, abi, c
 pub struct VmPmu {
     host: HostPmu,
     mode: Mode,
+    scope: Scope,
+    lbr: bool,
     has_been_emulated: bool,
     stats_files: Vec<StatsFile>,
 }
@@ -22,8 +27,15 @@ impl Plan {
     ///
     /// This can still be refused, as the PMU may have changed hands since the probe.
     pub fn enable(&self, vm: &impl AsRawFd) -> Result<VmPmu, Error> {
-        let (host, mode) = (self.host.clone(), self.mode);
-        let mut pmu = VmPmu { host, mode, has_been_emulated: false, stats_files: Vec::new() };
+        let Self { mode, scope, lbr, .. } = *self;
+        let mut pmu = VmPmu {
+            host: self.host.clone(),
+            mode,
+            scope,
+            lbr,
+            has_been_emulated: false,
+            stats_files: Vec::new(),
+        };
         if mode != Mode::Off {
             pmu.change_mode(vm, mode)?;
         } else if pmu.host.kvm_has_pmu {
@@ -43,13 +55,14 @@ impl VmPmu {
     /// it next enters the guest. Asking for direct again lifts a demotion.
     ///
     /// Off cannot be entered or left. Emulated can where the host [shares](crate::Owner::Shared)
-    /// its PMU, if the VM began with passthrough.
+    /// its PMU, if the VM began with passthrough and has neither LBR nor domain scope.
     pub fn change_mode(&mut self, vm: &impl AsRawFd, mode: Mode) -> Result<(), Error> {
         let refusal = if (mode == Mode::Off) != (self.mode == Mode::Off) {
             Some(Refusal::FixedByCpuid)
         } else if mode != Mode::Off && self.host.shim.is_some() {
             // Emulation is asked for too, or the host's default mode would apply.
-            let answer = abi::enable(vm, mode).map_err(Error::during("set the PMU's mode"))?;
+            let answer =
+                abi::enable(vm, mode, self.scope).map_err(Error::during("set the PMU's mode"))?;
             abi::decode_refusal(answer, self.host.cpu.perfmon_version)
         } else {
             self.host.refusal(mode)
@@ -73,8 +86,22 @@ impl VmPmu {
         cpuid::adjust(self.mode, leaf, subleaf, registers)
     }
 
-    /// Includes a vCPU in the statistics. Call it before the vCPU runs. It needs Linux 5.14.
+    fn show_or_hide_lbr(&self, vcpu: &impl AsRawFd) -> std::io::Result<()> {
+        let shown = abi::read_msr(vcpu, IA32_PERF_CAPABILITIES)?.unwrap_or(0);
+        let wanted = shown & !LBR_FORMAT | if self.lbr { self.host.lbr_format } else { 0 };
+        // KVM takes no value for a vCPU of another model, and gives that no LBR by itself.
+        if wanted == shown || abi::write_msr(vcpu, IA32_PERF_CAPABILITIES, wanted)? || !self.lbr {
+            return Ok(());
+        }
+        Err(std::io::Error::other("its CPUID must be set first, and show the host's CPU model"))
+    }
+
+    /// Finishes a vCPU's PMU, and includes it in the statistics. Call it after the vCPU has its
+    /// CPUID and before it runs. It needs Linux 5.14.
     pub fn add_vcpu(&mut self, vcpu: &impl AsRawFd) -> Result<(), Error> {
+        if self.mode != Mode::Off && self.host.has_lbr() {
+            self.show_or_hide_lbr(vcpu).map_err(Error::during("set up a vCPU's LBR"))?;
+        }
         let shims = self.host.shim.is_some().then(|| abi::shim_stats_file(vcpu));
         for file in [abi::kvm_stats_file(vcpu)].into_iter().chain(shims) {
             self.stats_files.push(

@@ -30,11 +30,13 @@ pub struct Tally {
     pub skipped: u32,
 }
 
-/// Runs the checks whose names contain `filter`, in each passthrough mode, with a line for each.
+/// Runs the checks that have `filter` in their `mode/group/name`, with a line for each.
 pub fn run(filter: &str, out: &mut impl Write) -> io::Result<Tally> {
     let mut tally = Tally::default();
     for &mode in Mode::ALL.iter().filter(|mode| mode.is_passthrough()) {
-        for (name, check) in checks::ALL.iter().filter(|(name, _)| name.contains(filter)) {
+        for (name, check) in
+            checks::ALL.iter().filter(|(name, _)| format!("{mode}/{name}").contains(filter))
+        {
             // On a thread of its own, since it may change the thread's affinity and priority.
             let outcome = thread::spawn(move || {
                 let mut findings = Findings::default();

@@ -88,7 +88,10 @@ pub fn judge(outcome: Result<Findings>) -> (Verdict, String) {
     match outcome {
         Ok(findings) => (findings.verdict, findings.details.join(" ")),
         Err(error) => {
-            let refused = matches!(error.downcast_ref(), Some(vpmu_core::Error::Refused { .. }));
+            let refused = matches!(
+                error.downcast_ref(),
+                Some(vpmu_core::Error::Refused { .. } | vpmu_core::Error::Unavailable { .. })
+            );
             (
                 if refused || error.is::<Skip>() { Verdict::Skipped } else { Verdict::Failed },
                 format!("{error:#}"),

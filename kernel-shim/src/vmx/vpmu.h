@@ -6,8 +6,9 @@
  * struct kvm_pmu stays the home of the guest's registers.  While the guest has
  * a counter enabled they are loaded into the hardware at VM entry, and stay
  * there across exits until the vCPU is put.  The hardware then holds the truth
- * for the counters and GLOBAL_STATUS; the selectors, which trap, and
- * GLOBAL_CTRL, which every exit stores, are current in struct kvm_pmu.
+ * for the counters and GLOBAL_STATUS; the selectors, unless the guest is trusted
+ * with them, and GLOBAL_CTRL, which every exit stores, are current in struct
+ * kvm_pmu.
  */
 #ifndef __KVM_X86_VMX_VPMU_H
 #define __KVM_X86_VMX_VPMU_H
@@ -22,11 +23,21 @@
 
 /* Perfmon v4's, which the kernel's headers lack. */
 #define VPMU_MSR_GLOBAL_STATUS_SET	0x391
+#define VPMU_MSR_GLOBAL_INUSE		0x392
 
 /* Perfmon v5 has one more than KVM shows. */
 #define VPMU_MAX_FIXED_COUNTERS		4
 
 #define VPMU_NR_EXIT_REASONS		96
+
+/* The filter, the top of the stack, and three registers for each entry. */
+#define VPMU_MAX_LBR_ENTRIES		32
+#define VPMU_MAX_LBR_MSRS		(2 + 3 * VPMU_MAX_LBR_ENTRIES)
+
+/* The parts of a guest's PMU for which the hardware can hold the truth. */
+#define VPMU_COUNTERS			BIT(0)
+#define VPMU_SELECTORS			BIT(1)
+#define VPMU_LBR			BIT(2)
 
 struct vpmu_stats {
 	u64 exit_reasons[VPMU_NR_EXIT_REASONS];
@@ -47,6 +58,7 @@ struct vpmu_stats {
 /* Written under kvm->lock. */
 struct vpmu_vm {
 	u8 mode;
+	bool domain_scope;
 	/* User space chose the mode, as opposed to the host's default. */
 	bool asked;
 	bool holds_pmu;
@@ -61,6 +73,22 @@ struct vpmu_conduct {
 	ktime_t requested_replay_at;
 };
 
+struct vpmu_lbr {
+	u64 registers[VPMU_MAX_LBR_MSRS];
+	/* DEBUGCTL.LBR, as last written. */
+	bool recording;
+	/* The guest has used the stack since it was last saved, or still records. */
+	bool wanted;
+};
+
+struct vpmu_domain {
+	/* The thread that last ran the vCPU; only ever compared. */
+	struct task_struct *thread;
+	struct vpmu_follower *follower;
+	/* The counters were started for the host's work, and resume with the thread. */
+	bool counting;
+};
+
 struct vpmu_vcpu {
 	/* The VM-exit MSR-store list, whose one entry is GLOBAL_CTRL. */
 	struct vmx_msr_entry exit_store;
@@ -72,10 +100,16 @@ struct vpmu_vcpu {
 	bool mode_is_stale;
 	/* The guest has been shown something that passthrough cannot provide. */
 	bool unfit;
-	/* The guest's registers are in this CPU's PMU. */
-	bool loaded;
-	/* The VMCS lets the guest at them.  It follows @loaded at each entry. */
-	bool exposed;
+	bool domain_scope;
+	/* The guest is trusted, and no filter needs to see its selectors. */
+	bool unfiltered;
+	/* The parts that are in this CPU's PMU. */
+	u8 loaded;
+	/* Those that the VMCS lets the guest at.  It follows @loaded at each entry. */
+	u8 exposed;
+	bool lvtpc_exposed;
+	/* Slow-path exits in a row at which the guest had no use for the hardware. */
+	u8 idle_exits;
 	/* The VMCS lets NMIs into the guest. */
 	bool direct;
 	/* A PMI has masked LVTPC, and the guest has not written it since. */
@@ -89,12 +123,15 @@ struct vpmu_vcpu {
 	/* Sets of counters, laid out as in GLOBAL_CTRL. */
 	unsigned long enabled;
 	unsigned long interrupting;
+	unsigned long in_ring_0;
 	unsigned long on_instructions;
 	unsigned long on_branches;
 
 	struct irq_work kick;
 	struct vpmu_conduct conduct;
+	struct vpmu_domain domain;
 	struct vpmu_stats stats;
+	struct vpmu_lbr lbr;
 };
 
 /* The PMU as it is, before KVM cuts it down to what it can emulate. */
@@ -104,6 +141,7 @@ struct vpmu_hardware {
 	u32 nr_fixed;
 	bool full_width;
 	bool metrics;
+	bool x2apic;
 };
 
 extern struct vpmu_hardware vpmu_hardware;
@@ -118,7 +156,7 @@ void vpmu_vm_destroy(struct kvm *kvm);
 void vpmu_vcpu_precreate(struct kvm *kvm);
 void vpmu_vcpu_create(struct kvm_vcpu *vcpu);
 void vpmu_vcpu_free(struct kvm_vcpu *vcpu);
-bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu);
+int vpmu_pre_run(struct kvm_vcpu *vcpu);
 
 /* vpmu_owner.c: getting the PMU from host perf */
 void vpmu_owner_init(void);
@@ -130,16 +168,29 @@ int vpmu_borrow_cpu(void (*reclaim)(void));
 void vpmu_return_cpu(void);
 
 /* vpmu_switch.c: moving the guest's registers in and out of the hardware */
+void vpmu_load(struct kvm_vcpu *vcpu);
+void vpmu_save(struct kvm_vcpu *vcpu);
+void vpmu_put(struct kvm_vcpu *vcpu);
+void vpmu_vcpu_put(struct kvm_vcpu *vcpu);
+void vpmu_before_slow_path(struct kvm_vcpu *vcpu);
+
+static inline bool vpmu_wants_hardware(const struct vpmu_vcpu *vpmu)
+{
+	return vpmu->enabled || vpmu->lbr.wanted;
+}
+
+/* vpmu_vmcs.c: VM entry and exit */
 bool vpmu_is_passthrough_msr(u32 msr);
+bool vpmu_has_every_counter(struct kvm_pmu *pmu);
 void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu);
 bool vpmu_before_entry(struct kvm_vcpu *vcpu);
-void vpmu_after_exit(struct kvm_vcpu *vcpu);
-void vpmu_put(struct kvm_vcpu *vcpu);
+bool vpmu_after_exit(struct kvm_vcpu *vcpu);
 void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu);
 
 /* vpmu_emulate.c: the accesses that still trap */
 void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr);
 bool vpmu_reprogram(struct kvm_vcpu *vcpu);
+void vpmu_read_selectors(struct kvm_vcpu *vcpu);
 bool vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel);
 fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu);
 
@@ -149,7 +200,10 @@ void vpmu_nmi_stop(void);
 void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu);
 void vpmu_nmi_load(struct kvm_vcpu *vcpu);
 void vpmu_nmi_put(struct kvm_vcpu *vcpu);
+void vpmu_nmi_resume(struct kvm_vcpu *vcpu);
+bool vpmu_pmi_in_service(struct kvm_vcpu *vcpu);
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu);
+bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc);
 void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu);
 void vpmu_nmi_leave(struct kvm_vcpu *vcpu);
 void vpmu_send_replay(void);
@@ -162,7 +216,24 @@ void vpmu_replay_drain(void);
 void vpmu_schedule_replay(struct kvm_vcpu *vcpu);
 int vpmu_request_replay(struct kvm_vcpu *vcpu);
 
+/* vpmu_lbr.c: the last branch records */
+void vpmu_lbr_init(void);
+bool vpmu_has_lbr(struct kvm_vcpu *vcpu);
+void vpmu_lbr_load(struct kvm_vcpu *vcpu, u64 host_debugctl);
+void vpmu_lbr_save(struct kvm_vcpu *vcpu);
+void vpmu_lbr_set_intercepts(struct kvm_vcpu *vcpu, bool trap);
+bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read);
+bool vpmu_debugctl_written(struct kvm_vcpu *vcpu, u64 debugctl);
+
+/* vpmu_domain.c: counting the host's work for the guest */
+int vpmu_follow_thread(struct kvm_vcpu *vcpu);
+void vpmu_leave_thread(struct kvm_vcpu *vcpu);
+void vpmu_vcpu_load(struct kvm_vcpu *vcpu);
+void vpmu_domain_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_domain_exit(void);
+
 /* vpmu_filter.c */
+bool vpmu_host_has_filter(void);
 bool vpmu_host_allows(struct kvm_pmc *pmc);
 
 /* vpmu_stats.c */

@@ -7,6 +7,8 @@
 #include <linux/moduleparam.h>
 #include <linux/uaccess.h>
 
+#include <asm/apic.h>
+
 #include "x86.h"
 #include "irq.h"
 #include "pmu.h"
@@ -18,8 +20,10 @@ static bool vmx_setup_fits __read_mostly;
 
 static const char * const mode_names[KVM_VPMU_NR_MODES] = {
 	[KVM_VPMU_MODE_NONE]		= "none",
+	[KVM_VPMU_MODE_MEDIATED]	= "mediated",
 	[KVM_VPMU_MODE_DEFERRED]	= "deferred",
 	[KVM_VPMU_MODE_DIRECT]		= "direct",
+	[KVM_VPMU_MODE_TRUSTED]		= "trusted",
 };
 
 static int set_mode_param(const char *name, const struct kernel_param *kp)
@@ -47,11 +51,17 @@ static const struct kernel_param_ops mode_param_ops = {
 
 static u32 max_mode = KVM_VPMU_MODE_DEFERRED;
 module_param_cb(vpmu_max_mode, &mode_param_ops, &max_mode, 0644);
-MODULE_PARM_DESC(vpmu_max_mode, "Most trusting PMU passthrough permitted: none, deferred, direct");
+MODULE_PARM_DESC(vpmu_max_mode, "Limit of PMU passthrough: none, mediated, deferred, direct, trusted");
 
 static u32 default_mode = KVM_VPMU_MODE_NONE;
 module_param_cb(vpmu_default_mode, &mode_param_ops, &default_mode, 0644);
 MODULE_PARM_DESC(vpmu_default_mode, "PMU passthrough of VMs that ask for no mode");
+
+/* Unaudited, as the query and the default mode ask this of anybody. */
+static bool may_use_raw_hardware(void)
+{
+	return ns_capable_noaudit(&init_user_ns, CAP_SYS_RAWIO);
+}
 
 static u32 refusal_of_mode(u32 mode)
 {
@@ -77,6 +87,8 @@ static u32 refusal_of_mode(u32 mode)
 		return KVM_VPMU_REFUSED_FRED;
 	if (mode > READ_ONCE(max_mode))
 		return KVM_VPMU_REFUSED_NOT_PERMITTED;
+	if (mode == KVM_VPMU_MODE_TRUSTED && !may_use_raw_hardware())
+		return KVM_VPMU_REFUSED_NO_RAWIO;
 	return KVM_VPMU_ACCEPTED;
 }
 
@@ -105,16 +117,26 @@ static int vpmu_query(struct kvm_vpmu_info __user *argp)
 /* Returns KVM_VPMU_NR_MODES for a policy that is no mode's. */
 static u32 mode_of_policy(const struct kvm_vpmu_policy *policy)
 {
-	bool direct = policy->pmi_delivery == KVM_VPMU_PMI_DIRECT;
+	static const struct {
+		u32 switch_point;
+		u32 pmi_delivery;
+	} modes[] = {
+		[KVM_VPMU_MODE_NONE]	 = { KVM_VPMU_SWITCH_NEVER, KVM_VPMU_PMI_TRAPPED },
+		[KVM_VPMU_MODE_MEDIATED] = { KVM_VPMU_SWITCH_ON_EXIT, KVM_VPMU_PMI_TRAPPED },
+		[KVM_VPMU_MODE_DEFERRED] = { KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_TRAPPED },
+		[KVM_VPMU_MODE_DIRECT]	 = { KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_DIRECT },
+		[KVM_VPMU_MODE_TRUSTED]	 = { KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_TRUSTED },
+	};
+	u32 mode;
 
-	if (policy->scope != KVM_VPMU_SCOPE_GUEST || policy->flags ||
-	    (!direct && policy->pmi_delivery != KVM_VPMU_PMI_TRAPPED))
+	if (policy->scope > KVM_VPMU_SCOPE_DOMAIN || policy->flags)
 		return KVM_VPMU_NR_MODES;
 
-	if (policy->switch_point == KVM_VPMU_SWITCH_ON_PUT)
-		return direct ? KVM_VPMU_MODE_DIRECT : KVM_VPMU_MODE_DEFERRED;
-	if (policy->switch_point == KVM_VPMU_SWITCH_NEVER && !direct)
-		return KVM_VPMU_MODE_NONE;
+	for (mode = 0; mode < ARRAY_SIZE(modes); mode++) {
+		if (modes[mode].switch_point == policy->switch_point &&
+		    modes[mode].pmi_delivery == policy->pmi_delivery)
+			return mode;
+	}
 	return KVM_VPMU_NR_MODES;
 }
 
@@ -127,6 +149,11 @@ static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 	/* Emulation counts through perf, so only a shared PMU can serve both. */
 	if (!mode != !vm->mode && (kvm->created_vcpus || vm->holds_pmu) && !vpmu_shares_pmu())
 		return KVM_VPMU_REFUSED_NOT_SHARED;
+	/* Emulation keeps the branch records in a perf event, where they cannot be moved. */
+	kvm_for_each_vcpu(i, vcpu, kvm) {
+		if (!mode != !vm->mode && intel_pmu_lbr_is_enabled(vcpu))
+			return KVM_VPMU_REFUSED_GUEST_FEATURES;
+	}
 	if (!mode)
 		return KVM_VPMU_ACCEPTED;
 
@@ -139,6 +166,18 @@ static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 			return KVM_VPMU_REFUSED_GUEST_FEATURES;
 	}
 	return KVM_VPMU_ACCEPTED;
+}
+
+static u32 refusal_of_scope(struct kvm *kvm, u32 mode, bool domain_scope)
+{
+	if (kvm->created_vcpus && domain_scope != to_vpmu_vm(kvm)->domain_scope)
+		return KVM_VPMU_REFUSED_SCOPE;
+	if (!domain_scope)
+		return KVM_VPMU_ACCEPTED;
+	if (mode < KVM_VPMU_MODE_DEFERRED)
+		return KVM_VPMU_REFUSED_SCOPE;
+	/* The counts tell the guest much about the host's kernel. */
+	return may_use_raw_hardware() ? KVM_VPMU_ACCEPTED : KVM_VPMU_REFUSED_NO_RAWIO;
 }
 
 static u32 set_vm_mode(struct kvm *kvm, u32 mode)
@@ -170,7 +209,8 @@ static u32 set_vm_mode(struct kvm *kvm, u32 mode)
 static int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 {
 	struct kvm_vpmu_policy policy;
-	u32 refusal, size;
+	u32 mode, refusal, size;
+	bool domain_scope;
 	int r;
 
 	if (get_user(size, &argp->size))
@@ -182,10 +222,15 @@ static int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 	if (r)
 		return r;
 
+	mode = mode_of_policy(&policy);
+	domain_scope = policy.scope == KVM_VPMU_SCOPE_DOMAIN;
+
 	mutex_lock(&kvm->lock);
-	refusal = set_vm_mode(kvm, mode_of_policy(&policy));
-	if (!refusal)
+	refusal = refusal_of_scope(kvm, mode, domain_scope) ?: set_vm_mode(kvm, mode);
+	if (!refusal) {
 		WRITE_ONCE(to_vpmu_vm(kvm)->asked, true);
+		WRITE_ONCE(to_vpmu_vm(kvm)->domain_scope, domain_scope);
+	}
 	mutex_unlock(&kvm->lock);
 
 	if (!refusal)
@@ -195,6 +240,11 @@ static int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 
 void vpmu_vm_destroy(struct kvm *kvm)
 {
+	struct kvm_vcpu *vcpu;
+	unsigned long i;
+
+	kvm_for_each_vcpu(i, vcpu, kvm)
+		vpmu_leave_thread(vcpu);
 	if (to_vpmu_vm(kvm)->holds_pmu)
 		vpmu_release_pmu();
 }
@@ -208,6 +258,9 @@ void vpmu_vcpu_precreate(struct kvm *kvm)
 	if (!mode || kvm->created_vcpus || to_vpmu_vm(kvm)->asked || !kvm->arch.enable_pmu)
 		return;
 
+	if (mode == KVM_VPMU_MODE_TRUSTED && !may_use_raw_hardware())
+		mode = KVM_VPMU_MODE_DIRECT;
+
 	refusal = set_vm_mode(kvm, mode);
 	if (refusal)
 		pr_info_ratelimited("a VM's PMU stays emulated: refusal %u\n", refusal);
@@ -215,9 +268,10 @@ void vpmu_vcpu_precreate(struct kvm *kvm)
 
 void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 {
-	/* KVM provides PEBS and LBR through host perf, which passthrough bypasses. */
+	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
 	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode))
 		vcpu->arch.perf_capabilities &= PMU_CAP_FW_WRITES;
+	to_vpmu(vcpu)->domain_scope = READ_ONCE(to_vpmu_vm(vcpu->kvm)->domain_scope);
 	vpmu_nmi_vcpu_init(vcpu);
 }
 
@@ -232,15 +286,15 @@ static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
 
 	if (guest_cpuid_has(vcpu, X86_FEATURE_VMX) || vmx->nested.vmxon || vmx->nested.smm.vmxon)
 		return "nested VMX";
-	if (vcpu->arch.perf_capabilities & ~PMU_CAP_FW_WRITES)
-		return "PEBS or LBR in PERF_CAPABILITIES";
+	if (vcpu->arch.perf_capabilities & ~(PMU_CAP_FW_WRITES | PMU_CAP_LBR_FMT))
+		return "PEBS in PERF_CAPABILITIES";
 	if (vcpu_to_pmu(vcpu)->version == 1)
 		return "perfmon v1";
 	return NULL;
 }
 
 /* Checks what user space has set up, none of which can change once the vCPU has run. */
-bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu)
+static bool vcpu_may_run(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vm *vm = to_vpmu_vm(vcpu->kvm);
 	const char *obstacle;
@@ -259,6 +313,11 @@ bool vpmu_vcpu_may_run(struct kvm_vcpu *vcpu)
 	/* A VMM that never asked for passthrough must not fail for want of it. */
 	pr_info_ratelimited("no PMU passthrough for a vCPU with %s\n", obstacle);
 	return !READ_ONCE(vm->asked);
+}
+
+int vpmu_pre_run(struct kvm_vcpu *vcpu)
+{
+	return vcpu_may_run(vcpu) ? vpmu_follow_thread(vcpu) : -EINVAL;
 }
 
 static const struct kvm_vpmu_ops vpmu_ops = {
@@ -289,6 +348,7 @@ void __init vpmu_init(bool virtual_nmis)
 		.nr_fixed = pmu.num_counters_fixed,
 		.full_width = capabilities & PMU_CAP_FW_WRITES,
 		.metrics = capabilities & BIT_ULL(PERF_CAP_METRICS_IDX),
+		.x2apic = x2apic_enabled(),
 	};
 
 	/* A guest's Processor Trace interrupts through LVTPC and host perf. */
@@ -296,6 +356,7 @@ void __init vpmu_init(bool virtual_nmis)
 			 cpu_has_load_perf_global_ctrl() &&
 			 !kvm_is_using_evmcs() && !vmx_pt_mode_is_host_guest();
 
+	vpmu_lbr_init();
 	vpmu_owner_init();
 	vpmu_replay_init();
 	kvm_vpmu_set_ops(&vpmu_ops);
@@ -304,4 +365,5 @@ void __init vpmu_init(bool virtual_nmis)
 void vpmu_exit(void)
 {
 	kvm_vpmu_set_ops(NULL);
+	vpmu_domain_exit();
 }

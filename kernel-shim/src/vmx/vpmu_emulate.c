@@ -23,41 +23,109 @@ static bool is_selector(struct kvm_vcpu *vcpu, u32 msr)
 }
 
 /*
- * KVM is about to use struct kvm_pmu, where the selectors and GLOBAL_CTRL are
- * always current.  The rest seldom traps while it is loaded, so it is enough to
- * save everything and let the next entry load it again.
+ * KVM is about to use struct kvm_pmu, where GLOBAL_CTRL and trapped selectors
+ * are always current.  The rest seldom traps while it is loaded, so it is enough
+ * to save everything and let the next entry load it again.
  */
 void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr)
 {
-	if (msr != MSR_CORE_PERF_GLOBAL_CTRL && !is_selector(vcpu, msr))
+	if (msr == MSR_CORE_PERF_GLOBAL_CTRL)
+		return;
+	if (!is_selector(vcpu, msr) || to_vpmu(vcpu)->unfiltered)
 		vpmu_put(vcpu);
 }
 
-static void classify_counter(struct vpmu_vcpu *vpmu, struct kvm_pmc *pmc, bool interrupts)
+static void classify_counter(struct vpmu_vcpu *vpmu, struct kvm_pmc *pmc, bool interrupts,
+			     bool in_ring_0)
 {
 	__set_bit(pmc->idx, &vpmu->enabled);
 	if (interrupts)
 		__set_bit(pmc->idx, &vpmu->interrupting);
+	if (in_ring_0)
+		__set_bit(pmc->idx, &vpmu->in_ring_0);
 	if (!((pmc->eventsel ^ kvm_pmu_eventsel.INSTRUCTIONS_RETIRED) & SELECTOR_EVENT))
 		__set_bit(pmc->idx, &vpmu->on_instructions);
 	if (!((pmc->eventsel ^ kvm_pmu_eventsel.BRANCH_INSTRUCTIONS_RETIRED) & SELECTOR_EVENT))
 		__set_bit(pmc->idx, &vpmu->on_branches);
 }
 
-static bool may_count(struct kvm_pmc *pmc)
+static void classify_counters(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
 {
-	return pmc_speculative_in_use(pmc) && kvm_pmu_filter_allows(pmc);
+	u32 i;
+
+	vpmu->enabled = 0;
+	vpmu->interrupting = 0;
+	vpmu->in_ring_0 = 0;
+	vpmu->on_instructions = 0;
+	vpmu->on_branches = 0;
+
+	for (i = 0; i < pmu->nr_arch_gp_counters; i++) {
+		if (vpmu->selectors[i] & ARCH_PERFMON_EVENTSEL_ENABLE)
+			classify_counter(vpmu, &pmu->gp_counters[i],
+					 vpmu->selectors[i] & ARCH_PERFMON_EVENTSEL_INT,
+					 vpmu->selectors[i] & ARCH_PERFMON_EVENTSEL_OS);
+	}
+	for (i = 0; i < pmu->nr_arch_fixed_counters; i++) {
+		u64 field = fixed_ctrl_field(vpmu->fixed_ctrl, i);
+
+		if (field & (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER))
+			classify_counter(vpmu, &pmu->fixed_counters[i],
+					 field & INTEL_FIXED_0_ENABLE_PMI,
+					 field & INTEL_FIXED_0_KERNEL);
+	}
+}
+
+static __always_inline bool has_changed(u32 msr, u64 *known)
+{
+	u64 old = *known;
+
+	rdmsrl(msr, *known);
+	return *known != old;
+}
+
+static noinline void adopt_selectors(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
+{
+	u32 i;
+
+	for (i = 0; i < pmu->nr_arch_gp_counters; i++)
+		pmu->gp_counters[i].eventsel = vpmu->selectors[i] & ~pmu->reserved_bits;
+	pmu->fixed_ctr_ctrl = vpmu->fixed_ctrl & ~pmu->fixed_ctr_ctrl_rsvd;
+	classify_counters(vpmu, pmu);
+}
+
+/* Catches up with what a trusted guest has written, for these of its counters. */
+static __always_inline void read_selectors(struct kvm_vcpu *vcpu, u64 counters)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	bool changed = false;
+	u32 gp;
+
+	for (gp = counters; gp; gp &= gp - 1)
+		changed |= has_changed(MSR_P6_EVNTSEL0 + __ffs(gp), &vpmu->selectors[__ffs(gp)]);
+	if (counters >> KVM_FIXED_PMC_BASE_IDX)
+		changed |= has_changed(MSR_CORE_PERF_FIXED_CTR_CTRL, &vpmu->fixed_ctrl);
+	if (changed)
+		adopt_selectors(vpmu, vcpu_to_pmu(vcpu));
+}
+
+void vpmu_read_selectors(struct kvm_vcpu *vcpu)
+{
+	read_selectors(vcpu, ~vcpu_to_pmu(vcpu)->global_ctrl_rsvd);
+}
+
+/* A guest that reads the real selectors must find even a disabled one there. */
+static bool reaches_hardware(struct vpmu_vcpu *vpmu, struct kvm_pmc *pmc)
+{
+	return vpmu->unfiltered || (pmc_speculative_in_use(pmc) && kvm_pmu_filter_allows(pmc));
 }
 
 static void program_selector(struct vpmu_vcpu *vpmu, struct kvm_pmc *pmc)
 {
 	u64 selector = 0;
 
-	if (may_count(pmc)) {
-		/* Among what this leaves out is the bit that toggles a pin. */
+	/* Among what this leaves out is the bit that toggles a pin. */
+	if (reaches_hardware(vpmu, pmc))
 		selector = pmc->eventsel & (pmc_to_pmu(pmc)->raw_event_mask | SELECTOR_CONTROLS);
-		classify_counter(vpmu, pmc, selector & ARCH_PERFMON_EVENTSEL_INT);
-	}
 
 	if (vpmu->loaded && vpmu->selectors[pmc->idx] != selector)
 		wrmsrl(MSR_P6_EVNTSEL0 + pmc->idx, selector);
@@ -73,11 +141,8 @@ static void program_fixed_ctrl(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
 		u64 field = fixed_ctrl_field(pmu->fixed_ctr_ctrl, i) &
 			    (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER | INTEL_FIXED_0_ENABLE_PMI);
 
-		if (!may_count(&pmu->fixed_counters[i]))
-			continue;
-
-		fixed_ctrl |= intel_fixed_bits_by_idx(i, field);
-		classify_counter(vpmu, &pmu->fixed_counters[i], field & INTEL_FIXED_0_ENABLE_PMI);
+		if (reaches_hardware(vpmu, &pmu->fixed_counters[i]))
+			fixed_ctrl |= intel_fixed_bits_by_idx(i, field);
 	}
 
 	if (vpmu->loaded && vpmu->fixed_ctrl != fixed_ctrl)
@@ -85,23 +150,30 @@ static void program_fixed_ctrl(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
 	vpmu->fixed_ctrl = fixed_ctrl;
 }
 
+static bool may_go_unfiltered(struct kvm_vcpu *vcpu)
+{
+	return to_vpmu(vcpu)->mode == KVM_VPMU_MODE_TRUSTED &&
+	       vpmu_has_every_counter(vcpu_to_pmu(vcpu)) && !vpmu_host_has_filter() &&
+	       !rcu_access_pointer(vcpu->kvm->arch.pmu_event_filter);
+}
+
 static void program_counters(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	unsigned long flags;
+	bool unfiltered = may_go_unfiltered(vcpu);
 	u32 i;
 
-	local_irq_save(flags);
-	vpmu->enabled = 0;
-	vpmu->interrupting = 0;
-	vpmu->on_instructions = 0;
-	vpmu->on_branches = 0;
+	guard(irqsave)();
+	/* Who has the truth about the selectors is settled when they are loaded. */
+	if (vpmu->unfiltered || unfiltered)
+		vpmu_put(vcpu);
+	vpmu->unfiltered = unfiltered;
 
 	for (i = 0; i < pmu->nr_arch_gp_counters; i++)
 		program_selector(vpmu, &pmu->gp_counters[i]);
 	program_fixed_ctrl(vpmu, pmu);
-	local_irq_restore(flags);
+	classify_counters(vpmu, pmu);
 }
 
 /* Serves KVM_REQ_PMU: a selector, the event filter or the VM's mode has changed. */
@@ -155,20 +227,37 @@ static noinline void increment_counters(struct kvm_vcpu *vcpu, unsigned long cou
 		vpmu_raise_emulated_pmi(vcpu);
 }
 
+/* Returns those of the counters that have an event, without reading the rest. */
+static __always_inline u64 read_selectors_in_use(struct kvm_vcpu *vcpu, u64 counters)
+{
+	u64 in_use;
+
+	guard(irqsave)();
+	if (!to_vpmu(vcpu)->loaded)
+		return counters;
+
+	rdmsrl(VPMU_MSR_GLOBAL_INUSE, in_use);
+	read_selectors(vcpu, counters & in_use);
+	return counters & in_use;
+}
+
 /* An instruction that exits never retires, so the hardware has not counted it. */
 bool vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	unsigned long counters;
+	unsigned long counters = vcpu_to_pmu(vcpu)->global_ctrl;
 
-	/* A VM that has no PMU at all is spared KVM's search for counters too. */
 	if (!vpmu->mode)
-		return !pmu->version;
+		return false;
 
-	counters = eventsel == kvm_pmu_eventsel.INSTRUCTIONS_RETIRED ? vpmu->on_instructions :
-								       vpmu->on_branches;
-	counters &= pmu->global_ctrl;
+	/* The counters are running, and the work of emulating it stands in for it. */
+	if (vpmu->domain_scope)
+		return true;
+
+	if (vpmu->loaded & VPMU_SELECTORS)
+		counters = read_selectors_in_use(vcpu, counters);
+	counters &= eventsel == kvm_pmu_eventsel.INSTRUCTIONS_RETIRED ? vpmu->on_instructions :
+									vpmu->on_branches;
 	if (counters)
 		increment_counters(vcpu, counters);
 	return true;
@@ -192,8 +281,8 @@ static bool write_msr_irqoff(struct kvm_vcpu *vcpu, u32 msr, u64 data)
 }
 
 /*
- * The guest writes LVTPC after every PMI, and its selectors at every switch of
- * a profiled task.  A write that faults has had no effect, and is left to the
+ * The guest writes LVTPC and its selectors at every switch of a profiled
+ * task.  A write that faults has had no effect, and is left to the
  * slow path.
  */
 fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu)

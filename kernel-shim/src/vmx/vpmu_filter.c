@@ -31,6 +31,11 @@ static bool contains(const u16 *events, unsigned int count, u16 event)
 	return false;
 }
 
+bool vpmu_host_has_filter(void)
+{
+	return nr_allowed || nr_denied;
+}
+
 /* KVM gives each fixed counter the selector of its event, so one test serves both kinds. */
 bool vpmu_host_allows(struct kvm_pmc *pmc)
 {

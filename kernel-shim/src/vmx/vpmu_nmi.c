@@ -12,6 +12,7 @@
  */
 #include <linux/delay.h>
 #include <linux/moduleparam.h>
+#include <linux/sched/clock.h>
 
 #include <asm/apic.h>
 #include <asm/nmi.h>
@@ -39,6 +40,9 @@ struct nmi_state {
 	struct kvm_vcpu *armed;
 	u32 host_lvtpc;
 	bool replay_sent;
+	/* Who left with LVTPC armed, and when. */
+	struct kvm_vcpu *departed;
+	u64 departed_at;
 };
 
 static DEFINE_PER_CPU(struct nmi_state, nmi_state);
@@ -52,6 +56,11 @@ static bool lvt_masked(u32 reg)
 static void set_lvtpc_mask(bool masked)
 {
 	apic->write(APIC_LVTPC, APIC_DM_NMI | (masked ? APIC_LVT_MASKED : 0));
+}
+
+static void restore_host_lvtpc(void)
+{
+	apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));
 }
 
 static void kick_vcpu(struct irq_work *work)
@@ -81,6 +90,12 @@ static void forward_pmi(struct kvm_vcpu *vcpu)
 	irq_work_queue(&vpmu->kick);
 }
 
+static bool guest_left_within(u64 us)
+{
+	return this_cpu_read(nmi_state.departed) &&
+	       local_clock() - this_cpu_read(nmi_state.departed_at) < us * NSEC_PER_USEC;
+}
+
 static int vpmu_handle_nmi(unsigned int type, struct pt_regs *regs)
 {
 	struct kvm_vcpu *vcpu = this_cpu_read(nmi_state.armed);
@@ -93,10 +108,16 @@ static int vpmu_handle_nmi(unsigned int type, struct pt_regs *regs)
 		facts |= VPMU_NMI_LVTPC_MASKED;
 	if (this_cpu_xchg(nmi_state.replay_sent, false))
 		facts |= VPMU_NMI_REPLAY_SENT;
+	if (guest_left_within(MAX_SKID_US))
+		facts |= VPMU_NMI_GUEST_JUST_LEFT;
 
 	route = vpmu_nmi_routes[facts];
 	if (route & VPMU_ROUTE_INJECT_PMI)
 		forward_pmi(vcpu);
+	if (route & VPMU_ROUTE_RESTORE_LVTPC) {
+		this_cpu_write(nmi_state.departed, NULL);
+		restore_host_lvtpc();
+	}
 	return route & VPMU_ROUTE_CLAIM ? NMI_HANDLED : NMI_DONE;
 }
 
@@ -130,16 +151,19 @@ static void arm_lvtpc(struct kvm_vcpu *vcpu)
 		set_lvtpc_mask(true);
 }
 
-static void disarm_lvtpc(void)
+static void mask_armed_lvtpc(void)
 {
-	notice_direct_pmi();
-	if (!this_cpu_read(nmi_state.armed))
-		return;
-
 	/* The read lets a PMI that beat the mask arrive while it can be claimed. */
 	set_lvtpc_mask(true);
 	lvt_masked(APIC_LVTPC);
 	this_cpu_write(nmi_state.armed, NULL);
+}
+
+static void disarm_lvtpc(void)
+{
+	notice_direct_pmi();
+	if (this_cpu_read(nmi_state.armed))
+		mask_armed_lvtpc();
 }
 
 /*
@@ -159,55 +183,72 @@ void vpmu_lvtpc_written(struct kvm_vcpu *vcpu)
 	WRITE_ONCE(vpmu->pmi_in_service, false);
 }
 
-void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu)
+bool vpmu_pmi_in_service(struct kvm_vcpu *vcpu)
 {
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-
 	lockdep_assert_irqs_disabled();
 
-	if (vpmu->loaded)
+	if (to_vpmu(vcpu)->loaded)
 		notice_direct_pmi();
-	if (vpmu->pmi_in_service)
+	return READ_ONCE(to_vpmu(vcpu)->pmi_in_service);
+}
+
+void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu)
+{
+	if (vpmu_pmi_in_service(vcpu))
 		return;
 
-	vpmu->stats.pmis_emulated++;
+	to_vpmu(vcpu)->stats.pmis_emulated++;
 	kvm_make_request(KVM_REQ_PMI, vcpu);
 }
 
 void vpmu_nmi_load(struct kvm_vcpu *vcpu)
 {
+	struct kvm_vcpu *departed = this_cpu_read(nmi_state.departed);
+
+	/* Another guest's PMI must land before LVTPC is armed for this one. */
+	while (departed != vcpu && guest_left_within(USUAL_SKID_US))
+		cpu_relax();
+
 	this_cpu_write(nmi_state.host_lvtpc, apic->read(APIC_LVTPC));
 	set_lvtpc_mask(true);
 	to_vpmu(vcpu)->lint1_unmasked = !lvt_masked(APIC_LVT1);
+
+	/* If the PMI has come meanwhile, its handler may have undone the mask. */
+	if (departed && !this_cpu_xchg(nmi_state.departed, NULL))
+		set_lvtpc_mask(true);
 }
 
 /*
  * A counter that overflowed just before the exit may not have interrupted yet.
- * Masking would drop that PMI, and handing LVTPC back would give it to the next
- * owner, perhaps straight into another guest.  So wait for it: long if there
- * is an overflow to show for it, and briefly if not, as the guest may have
- * cleared the bit in time.
+ * Masking would drop that PMI, and handing LVTPC back would give it to the host.
  */
 static void await_skidding_pmi(void)
 {
 	u64 status;
 	int left;
 
-	notice_direct_pmi();
-	if (!this_cpu_read(nmi_state.armed))
-		return;
-
 	rdmsrl(MSR_CORE_PERF_GLOBAL_STATUS, status);
-	left = status ? MAX_SKID_US : USUAL_SKID_US;
-	while (left-- && this_cpu_read(nmi_state.armed))
+	for (left = MAX_SKID_US; status && left && this_cpu_read(nmi_state.armed); left--)
 		udelay(1);
 }
 
+/*
+ * A PMI may be on its way with no overflow to show for it, if the guest cleared
+ * the bit in time.  That one is of no use to anybody, so it is not waited for,
+ * but only kept from passing for an unknown NMI.
+ */
 void vpmu_nmi_put(struct kvm_vcpu *vcpu)
 {
-	await_skidding_pmi();
-	disarm_lvtpc();
-	apic->write(APIC_LVTPC, this_cpu_read(nmi_state.host_lvtpc));
+	notice_direct_pmi();
+	if (this_cpu_read(nmi_state.armed))
+		await_skidding_pmi();
+
+	if (this_cpu_read(nmi_state.armed)) {
+		mask_armed_lvtpc();
+		this_cpu_write(nmi_state.departed_at, local_clock());
+		this_cpu_write(nmi_state.departed, vcpu);
+	}
+	restore_host_lvtpc();
 }
 
 /* Has this CPU take an NMI, in the host, before this returns. */
@@ -234,8 +275,8 @@ static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
 	u32 facts = 0;
 	u8 veto;
 
-	/* GLOBAL_CTRL has no say, because the guest can change it without an exit. */
-	if (vpmu->interrupting && this_cpu_read(nmi_state.armed))
+	/* What the guest can change without an exit has no say, and GLOBAL_CTRL is such. */
+	if ((vpmu->interrupting || vpmu->unfiltered) && this_cpu_read(nmi_state.armed))
 		facts |= VPMU_ENTRY_PMI_ARMED;
 	if ((guest_lvtpc & APIC_MODE_MASK) == APIC_DM_NMI)
 		facts |= VPMU_ENTRY_LVTPC_IN_NMI_MODE;
@@ -261,7 +302,7 @@ static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
  * Following the guest's LVTPC here covers every way in which it can change:
  * a write, an injected PMI, INIT, and the disabling of the APIC.
  */
-static u32 mirror_lvtpc(struct kvm_vcpu *vcpu)
+static __always_inline u32 mirror_lvtpc(struct kvm_vcpu *vcpu)
 {
 	u32 guest_lvtpc = kvm_lapic_get_reg(vcpu->arch.apic, APIC_LVTPC);
 	bool unmasked = !(guest_lvtpc & APIC_LVT_MASKED) &&
@@ -277,6 +318,28 @@ static u32 mirror_lvtpc(struct kvm_vcpu *vcpu)
 	return guest_lvtpc;
 }
 
+/* For counters that are about to run in the host. */
+void vpmu_nmi_resume(struct kvm_vcpu *vcpu)
+{
+	mirror_lvtpc(vcpu);
+}
+
+/*
+ * A trusted guest rearms the real LVTPC itself.  If an exit finds that masked,
+ * entries are not direct until its next write, which then traps.
+ */
+static __always_inline void expose_lvtpc(struct kvm_vcpu *vcpu, bool expose)
+{
+	unsigned long *bitmap = to_vmx(vcpu)->vmcs01.msr_bitmap;
+
+	expose = expose && vpmu_hardware.x2apic && apic_x2apic_mode(vcpu->arch.apic);
+	if (expose)
+		vmx_clear_msr_bitmap_write(bitmap, X2APIC_MSR(APIC_LVTPC));
+	else
+		vmx_set_msr_bitmap_write(bitmap, X2APIC_MSR(APIC_LVTPC));
+	to_vpmu(vcpu)->lvtpc_exposed = expose;
+}
+
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
 {
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
@@ -286,7 +349,7 @@ void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
 	if (vpmu->loaded) {
 		u32 guest_lvtpc = mirror_lvtpc(vcpu);
 
-		direct = vpmu->mode == KVM_VPMU_MODE_DIRECT && may_go_direct(vcpu, guest_lvtpc);
+		direct = vpmu->mode >= KVM_VPMU_MODE_DIRECT && may_go_direct(vcpu, guest_lvtpc);
 	}
 
 	if (direct) {
@@ -299,6 +362,31 @@ void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
 		pin_controls_setbit(vmx, NMI_CONTROLS);
 	}
 	vpmu->direct = direct;
+
+	/* Every time too, as a change of the APIC's mode puts the intercept back. */
+	if (vpmu->mode == KVM_VPMU_MODE_TRUSTED || unlikely(vpmu->lvtpc_exposed))
+		expose_lvtpc(vcpu, direct && vpmu->mode == KVM_VPMU_MODE_TRUSTED);
+}
+
+/*
+ * Carries out a write to LVTPC that only unmasks it, if the controls of the last
+ * entry still fit afterwards.
+ */
+bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc)
+{
+	struct kvm_lapic *local_apic = vcpu->arch.apic;
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	u32 *guest_lvtpc = local_apic->regs + APIC_LVTPC;
+
+	if (lvtpc != (*guest_lvtpc & ~APIC_LVT_MASKED) || !apic_x2apic_mode(local_apic) ||
+	    !local_apic->sw_enabled || vpmu->direct != (vpmu->mode >= KVM_VPMU_MODE_DIRECT))
+		return false;
+
+	notice_direct_pmi();
+	*guest_lvtpc = lvtpc;
+	WRITE_ONCE(vpmu->pmi_in_service, false);
+	mirror_lvtpc(vcpu);
+	return true;
 }
 
 /*
@@ -323,6 +411,7 @@ void vpmu_nmi_leave(struct kvm_vcpu *vcpu)
 
 	if (vpmu->direct)
 		pin_controls_setbit(to_vmx(vcpu), NMI_CONTROLS);
+	expose_lvtpc(vcpu, false);
 
 	/* A PMI that waits to be injected will set the mask itself. */
 	if (vpmu->pmi_in_service && !kvm_test_request(KVM_REQ_PMI, vcpu))
@@ -339,7 +428,8 @@ void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)
 
 int vpmu_nmi_start(void)
 {
-	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, 0, NMI_HANDLER_NAME);
+	/* First, as perf's handler unmasks LVTPC whatever the NMI was for. */
+	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, NMI_FLAG_FIRST, NMI_HANDLER_NAME);
 }
 
 void vpmu_nmi_stop(void)

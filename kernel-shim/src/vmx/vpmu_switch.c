@@ -5,9 +5,17 @@
  * Only GLOBAL_CTRL changes hands on a VM exit.  That is enough to stop every
  * counter.  The rest waits until the vCPU is put, or host perf wants the PMU.
  */
+#include <asm/debugreg.h>
+
 #include "x86.h"
 #include "pmu.h"
 #include "vmx.h"
+
+/*
+ * A guest that has stopped its counters keeps the hardware for this long, as it
+ * does that whenever it switches away from a profiled task.
+ */
+#define MAX_IDLE_EXITS 64
 
 /* Perf trusts these to stay as it left them. */
 struct host_registers {
@@ -58,16 +66,23 @@ static u64 take_global_status(void)
 	return status;
 }
 
+/* The hardware may set more, for hidden counters and the uncore. */
+static u64 guest_status_bits(struct kvm_pmu *pmu)
+{
+	return ~pmu->global_ctrl_rsvd | (~pmu->global_status_rsvd & GLOBAL_STATUS_LBRS_FROZEN);
+}
+
 /*
  * RDPMC reaches every counter that the hardware has, so those that the guest's
  * CPUID leaves out are zeroed and disabled, lest they show the host's counts.
  */
-static void vpmu_load(struct kvm_vcpu *vcpu)
+void vpmu_load(struct kvm_vcpu *vcpu)
 {
 	struct host_registers *host = this_cpu_ptr(&host_registers);
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	u64 overflows = pmu->global_status & ~pmu->global_ctrl_rsvd;
+	u64 overflows = pmu->global_status & guest_status_bits(pmu);
+	u64 host_debugctl = vpmu->lbr.wanted ? get_debugctlmsr() : 0;
 	int host_events;
 	u32 i;
 
@@ -110,13 +125,19 @@ static void vpmu_load(struct kvm_vcpu *vcpu)
 	rdmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl);
 	wrmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, vpmu->fixed_ctrl);
 
+	vpmu->loaded = VPMU_COUNTERS | (vpmu->unfiltered ? VPMU_SELECTORS : 0);
+	if (vpmu->lbr.wanted) {
+		vpmu_lbr_load(vcpu, host_debugctl);
+		vpmu->loaded |= VPMU_LBR;
+	}
+
 	this_cpu_write(vpmu_loaded_vcpu, vcpu);
-	vpmu->loaded = true;
+	vpmu->idle_exits = 0;
 	vpmu->stats.loads++;
 }
 
 /* Leaves nothing of the guest's behind: host processes can use RDPMC too. */
-static void vpmu_save(struct kvm_vcpu *vcpu)
+void vpmu_save(struct kvm_vcpu *vcpu)
 {
 	struct host_registers *host = this_cpu_ptr(&host_registers);
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
@@ -125,10 +146,17 @@ static void vpmu_save(struct kvm_vcpu *vcpu)
 
 	lockdep_assert_irqs_disabled();
 
-	/* First, as it looks at GLOBAL_STATUS for a PMI that is on its way. */
+	if (vpmu->domain_scope)
+		wrmsrl(MSR_CORE_PERF_GLOBAL_CTRL, 0);
+
+	/* Before GLOBAL_STATUS is cleared, as that shows a PMI that is on its way. */
 	vpmu_nmi_put(vcpu);
 
-	pmu->global_status = take_global_status() & ~pmu->global_ctrl_rsvd;
+	if (vpmu->loaded & VPMU_SELECTORS)
+		vpmu_read_selectors(vcpu);
+	if (vpmu->loaded & VPMU_LBR)
+		vpmu_lbr_save(vcpu);
+	pmu->global_status = take_global_status() & guest_status_bits(pmu);
 
 	for (i = 0; i < vpmu_hardware.nr_gp; i++) {
 		u64 count = 0, selector = 0;
@@ -157,7 +185,7 @@ static void vpmu_save(struct kvm_vcpu *vcpu)
 	replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, 0, host->global_ctrl);
 
 	this_cpu_write(vpmu_loaded_vcpu, NULL);
-	vpmu->loaded = false;
+	vpmu->loaded = 0;
 	vpmu->stats.saves++;
 
 	vpmu_return_cpu();
@@ -169,8 +197,10 @@ static void vpmu_reclaim(void)
 	vpmu_save(this_cpu_read(vpmu_loaded_vcpu));
 }
 
+/* Makes struct kvm_pmu current, and keeps it so until the next entry. */
 void vpmu_put(struct kvm_vcpu *vcpu)
 {
+	WRITE_ONCE(to_vpmu(vcpu)->domain.counting, false);
 	if (!READ_ONCE(to_vpmu(vcpu)->loaded))
 		return;
 
@@ -180,161 +210,19 @@ void vpmu_put(struct kvm_vcpu *vcpu)
 		vpmu_save(vcpu);
 }
 
-bool vpmu_is_passthrough_msr(u32 msr)
+void vpmu_vcpu_put(struct kvm_vcpu *vcpu)
 {
-	switch (msr) {
-	case MSR_IA32_PERFCTR0 ... MSR_IA32_PERFCTR0 + KVM_MAX_NR_INTEL_GP_COUNTERS - 1:
-	case MSR_IA32_PMC0 ... MSR_IA32_PMC0 + KVM_MAX_NR_INTEL_GP_COUNTERS - 1:
-	case MSR_CORE_PERF_FIXED_CTR0 ... MSR_CORE_PERF_FIXED_CTR2:
-	case MSR_CORE_PERF_GLOBAL_STATUS ... MSR_CORE_PERF_GLOBAL_OVF_CTRL:
-		return true;
-	default:
-		return false;
-	}
+	/* In domain scope the registers go with the thread, wherever that goes. */
+	if (!to_vpmu(vcpu)->domain.follower)
+		vpmu_put(vcpu);
 }
 
-/*
- * The hardware does not fault on a counter that user space has left out of the
- * guest's CPUID, so such a guest traps wherever it could name one.  Counters
- * that KVM never shows are let pass, or no guest of an Ice Lake would gain.
- */
-static bool has_every_counter(struct kvm_pmu *pmu)
-{
-	return pmu->nr_arch_gp_counters == kvm_pmu_cap.num_counters_gp &&
-	       pmu->nr_arch_fixed_counters == kvm_pmu_cap.num_counters_fixed;
-}
-
-/*
- * The selectors and FIXED_CTR_CTRL always trap: they must be filtered, and
- * their AnyThread bits would count what the sibling thread does.
- */
-static void set_msr_intercepts(struct kvm_vcpu *vcpu, bool trap)
-{
-	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	u32 i;
-
-	for (i = 0; i < pmu->nr_arch_gp_counters; i++) {
-		vmx_set_intercept_for_msr(vcpu, MSR_IA32_PERFCTR0 + i, MSR_TYPE_RW, trap);
-		if (vcpu->arch.perf_capabilities & PMU_CAP_FW_WRITES)
-			vmx_set_intercept_for_msr(vcpu, MSR_IA32_PMC0 + i, MSR_TYPE_RW, trap);
-	}
-	for (i = 0; i < pmu->nr_arch_fixed_counters; i++)
-		vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_FIXED_CTR0 + i, MSR_TYPE_RW, trap);
-
-	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_CTRL, MSR_TYPE_R, trap);
-	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_STATUS, MSR_TYPE_R, trap);
-	if (!has_every_counter(pmu))
-		return;
-
-	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_CTRL, MSR_TYPE_W, trap);
-	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_GLOBAL_OVF_CTRL, MSR_TYPE_W, trap);
-}
-
-void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu)
-{
-	if (to_vpmu(vcpu)->exposed)
-		set_msr_intercepts(vcpu, false);
-}
-
-static void expose_hardware(struct vcpu_vmx *vmx)
-{
-	struct vpmu_vcpu *vpmu = &vmx->vpmu;
-
-	vmx_stop_switching_perf_msrs(&vmx->vcpu);
-	set_msr_intercepts(&vmx->vcpu, false);
-	if (has_every_counter(vcpu_to_pmu(&vmx->vcpu)))
-		exec_controls_clearbit(vmx, CPU_BASED_RDPMC_EXITING);
-	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
-	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_PERF_GLOBAL_CTRL);
-	vmcs_write64(GUEST_IA32_PERF_GLOBAL_CTRL, vpmu->entry_global_ctrl);
-	vmcs_write64(HOST_IA32_PERF_GLOBAL_CTRL, 0);
-
-	/* Few CPUs have the exit control that saves GLOBAL_CTRL; all have the list. */
-	vpmu->exit_store.index = MSR_CORE_PERF_GLOBAL_CTRL;
-	vmcs_write64(VM_EXIT_MSR_STORE_ADDR, __pa(&vpmu->exit_store));
-	vmcs_write32(VM_EXIT_MSR_STORE_COUNT, 1);
-
-	vpmu->exposed = true;
-}
-
-static void hide_hardware(struct vcpu_vmx *vmx)
-{
-	set_msr_intercepts(&vmx->vcpu, true);
-	exec_controls_setbit(vmx, CPU_BASED_RDPMC_EXITING);
-	vm_entry_controls_clearbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
-	vm_exit_controls_clearbit(vmx, VM_EXIT_LOAD_IA32_PERF_GLOBAL_CTRL);
-	vmcs_write32(VM_EXIT_MSR_STORE_COUNT, 0);
-
-	vmx->vpmu.exposed = false;
-}
-
-/*
- * Runs with IRQs off, so nothing can take the PMU back before the entry.  Returns
- * true if host perf has the PMU, and must keep its events out of the guest.
- */
-bool vpmu_before_entry(struct kvm_vcpu *vcpu)
+/* Runs with IRQs still off, if the registers are loaded. */
+void vpmu_before_slow_path(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	u64 global_ctrl = vcpu_to_pmu(vcpu)->global_ctrl;
 
-	if (!vpmu->loaded && vpmu->enabled)
-		vpmu_load(vcpu);
-
-	if (vpmu->loaded) {
-		if (unlikely(!vpmu->exposed))
-			expose_hardware(to_vmx(vcpu));
-		if (vpmu->entry_global_ctrl != global_ctrl) {
-			vpmu->entry_global_ctrl = global_ctrl;
-			vmcs_write64(GUEST_IA32_PERF_GLOBAL_CTRL, global_ctrl);
-		}
-		/* An entry that fails stores nothing. */
-		vpmu->exit_store.value = global_ctrl;
-	} else if (unlikely(vpmu->exposed)) {
-		hide_hardware(to_vmx(vcpu));
-	}
-
-	vpmu_nmi_before_entry(vcpu);
-	return !vpmu->loaded && vpmu_shares_pmu();
-}
-
-void vpmu_after_exit(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	u32 reason = to_vmx(vcpu)->exit_reason.basic;
-
-	if (vpmu->direct)
-		vpmu_nmi_after_exit(vcpu);
-
-	/* The hardware took the bits of hidden counters, which KVM calls reserved. */
-	if (vpmu->loaded)
-		pmu->global_ctrl = vpmu->exit_store.value & ~pmu->global_ctrl_rsvd;
-
-	if (reason < VPMU_NR_EXIT_REASONS)
-		vpmu->stats.exit_reasons[reason]++;
-}
-
-/* The counts pass through struct kvm_pmu, so a change of mode loses none. */
-void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	u8 mode = vpmu->unfit ? KVM_VPMU_MODE_NONE : READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode);
-	struct kvm_pmc *pmc;
-	int i;
-
-	vpmu_put(vcpu);
-
-	if (mode && !vpmu->mode) {
-		kvm_for_each_pmc(pmu, pmc, i, pmu->all_valid_pmc_idx)
-			kvm_pmu_release_event(pmc);
-	} else if (!mode && vpmu->mode) {
-		if (vpmu->exposed)
-			hide_hardware(to_vmx(vcpu));
-		vpmu_nmi_leave(vcpu);
-		reprogram_counters(pmu, ~pmu->global_ctrl_rsvd);
-	}
-
-	vpmu->mode = mode;
-	vpmu->conduct.strikes = 0;
+	vpmu->idle_exits = vpmu->enabled || vpmu->lbr.recording ? 0 : vpmu->idle_exits + 1;
+	if (vpmu->mode == KVM_VPMU_MODE_MEDIATED || vpmu->idle_exits > MAX_IDLE_EXITS)
+		vpmu_put(vcpu);
 }

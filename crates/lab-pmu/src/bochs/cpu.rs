@@ -43,6 +43,7 @@ methods! {
     VM_EXIT = c"_ZN8BX_CPU_C6VMexitEjm": extern "C" fn(Cpu, u32, u64);
     VMREAD32 = c"_ZN8BX_CPU_C8VMread32Ej": extern "C" fn(Cpu, u32) -> u32;
     VMREAD64 = c"_ZN8BX_CPU_C8VMread64Ej": extern "C" fn(Cpu, u32) -> u64;
+    VMWRITE64 = c"_ZN8BX_CPU_C9VMwrite64Ejm": extern "C" fn(Cpu, u32, u64);
     DELIVER_NMI = c"_ZN8BX_CPU_C11deliver_NMIEv": extern "C" fn(Cpu);
     APIC_READ = c"_ZN15bx_local_apic_c12read_alignedEm": extern "C" fn(Apic, u64) -> u32;
     APIC_SET_LVT = c"_ZN15bx_local_apic_c13set_lvt_entryEjj": extern "C" fn(Apic, u32, u32);
@@ -132,6 +133,10 @@ impl Cpu {
 
     pub fn vmread64(self, field: u32) -> u64 {
         VMREAD64.original()(self, field)
+    }
+
+    pub fn vmwrite64(self, field: u32, value: u64) {
+        VMWRITE64.original()(self, field, value);
     }
 
     /// Does what a local APIC does with a PMI: drops it if LVTPC is masked, else masks and delivers.

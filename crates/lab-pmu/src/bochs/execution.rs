@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use super::binary::fill_callback;
 use super::cpu::Cpu;
-use super::with_cpu;
-use crate::model::Tick;
+use super::{with_cpu, with_machine};
+use crate::model::{Branch, BranchKind, Tick};
 
 /// A tick that has begun. A fault or a VM exit abandons it, so it counts for nothing.
 pub struct Step {
@@ -13,17 +13,19 @@ pub struct Step {
     rip: u64,
     in_guest: bool,
     repeats: bool,
+    taken: Option<BranchKind>,
 }
 
 pub fn install() {
-    let hooks: [(&CStr, *const ()); 10] = [
+    let hooks: [(&CStr, *const ()); 11] = [
         (c"_Z25bx_instr_before_executionjP15bxInstruction_c", before_execution as _),
         (c"_Z24bx_instr_after_executionjP15bxInstruction_c", after_execution as _),
         (c"_Z25bx_instr_repeat_iterationjP15bxInstruction_c", repeat_iteration as _),
         (c"_Z27bx_instr_cnear_branch_takenjmm", conditional_branch::<true> as _),
         (c"_Z31bx_instr_cnear_branch_not_takenjm", conditional_branch::<false> as _),
-        (c"_Z22bx_instr_ucnear_branchjjmm", unconditional_branch as _),
-        (c"_Z19bx_instr_far_branchjjtmtm", unconditional_branch as _),
+        (c"_Z22bx_instr_ucnear_branchjjmm", near_branch as _),
+        (c"_Z19bx_instr_far_branchjjtmtm", far_branch as _),
+        (c"_Z18bx_instr_interruptjj", interrupt as _),
         (c"_Z19bx_instr_lin_accessjmmjjj", memory_access as _),
         (c"_Z16bx_instr_clflushjmm", flush_line as _),
         (c"_Z12bx_instr_hltj", halt as _),
@@ -42,12 +44,27 @@ impl Step {
             rip: cpu.rip(),
             in_guest: cpu.in_guest(),
             repeats: false,
+            taken: None,
         }
     }
 }
 
 extern "C" fn before_execution(id: u32) {
-    with_cpu(id, |state| state.step = state.pmu.is_active().then(|| Step::begin(Cpu::from_id(id))));
+    with_machine(|machine| {
+        if let Some(profile) = &mut machine.profile {
+            profile.count(Cpu::from_id(id));
+        }
+        let state = machine.cpu(id);
+        if let Some(from) = state.interrupted_at.take() {
+            state.pmu.take_branch(&arrival(Cpu::from_id(id), BranchKind::Far, from, false));
+        }
+        state.step = state.pmu.is_active().then(|| Step::begin(Cpu::from_id(id)));
+    });
+}
+
+/// The branch by which the CPU came to where it is.
+fn arrival(cpu: Cpu, kind: BranchKind, from: u64, mispredicted: bool) -> Branch {
+    Branch { kind, from, to: cpu.rip(), ends_in_user: cpu.in_user_mode(), mispredicted }
 }
 
 extern "C" fn after_execution(id: u32) {
@@ -60,6 +77,12 @@ extern "C" fn after_execution(id: u32) {
         }
         step.tick.retired = !(step.repeats && cpu.rip() == step.rip);
         step.tick.add_cache_access(state.code_cache.access(step.rip));
+        if let Some(kind) = step.taken {
+            step.tick.near_taken = kind != BranchKind::Far;
+            // INT n is one branch, not two.
+            state.interrupted_at = None;
+            state.pmu.take_branch(&arrival(cpu, kind, step.rip, step.tick.mispredicted));
+        }
         state.pmu.tick(&step.tick)
     });
     if pmi {
@@ -80,16 +103,41 @@ extern "C" fn conditional_branch<const TAKEN: bool>(id: u32) {
         if let Some(step) = &mut state.step {
             step.tick.branch = true;
             step.tick.conditional = true;
+            step.taken = TAKEN.then_some(BranchKind::Conditional);
             step.tick.mispredicted = state.predictor.resolve(step.rip, TAKEN);
         }
     });
 }
 
-extern "C" fn unconditional_branch(id: u32) {
+fn unconditional_branch(id: u32, kind: BranchKind) {
     with_cpu(id, |state| {
         if let Some(step) = &mut state.step {
             step.tick.branch = true;
+            step.taken = Some(kind);
         }
+    });
+}
+
+/// `what` is one of Bochs's `BX_INSTR_IS_*`.
+extern "C" fn near_branch(id: u32, what: u32) {
+    let kind = match what {
+        10 => BranchKind::Jump,
+        11 => BranchKind::IndirectJump,
+        12 => BranchKind::Call,
+        13 => BranchKind::IndirectCall,
+        _ => BranchKind::Return,
+    };
+    unconditional_branch(id, kind);
+}
+
+extern "C" fn far_branch(id: u32) {
+    unconditional_branch(id, BranchKind::Far);
+}
+
+/// Its target is known only at the handler's first instruction.
+extern "C" fn interrupt(id: u32) {
+    with_cpu(id, |state| {
+        state.interrupted_at = state.pmu.records_branches().then(|| Cpu::from_id(id).rip());
     });
 }
 

@@ -8,6 +8,8 @@ mod binary;
 mod cpu;
 mod execution;
 mod platform;
+mod probe;
+mod profile;
 mod registers;
 mod shortcuts;
 mod vmx;
@@ -29,7 +31,12 @@ struct CpuState {
     predictor: BranchPredictor,
     /// The tick in progress, while the PMU is interested in it.
     step: Option<execution::Step>,
+    /// Where an interrupt that is being delivered struck, while the LBR is interested in it.
+    interrupted_at: Option<u64>,
+    /// The last VM entry got as far as loading the guest's state.
+    entered: bool,
     exits: [u64; vmx::EXIT_REASONS],
+    msr_accesses: u64,
     halted: bool,
 }
 
@@ -39,6 +46,8 @@ struct Machine {
     cpus: Vec<CpuState>,
     /// How many turns in a row found every CPU halted.
     idle_turns: usize,
+    /// The open window of instruction counts.
+    profile: Option<profile::Profile>,
 }
 
 impl Machine {
@@ -57,7 +66,10 @@ impl Machine {
             code_cache: Cache::default(),
             predictor: BranchPredictor::default(),
             step: None,
+            interrupted_at: None,
+            entered: false,
             exits: [0; vmx::EXIT_REASONS],
+            msr_accesses: 0,
             halted: false,
         });
     }
@@ -73,6 +85,7 @@ static MACHINE: SimulationThreadOnly = SimulationThreadOnly(UnsafeCell::new(Mach
     skid: 0,
     cpus: Vec::new(),
     idle_turns: 0,
+    profile: None,
 }));
 
 /// Runs `work`, which must not call into Bochs, on the machine's state.
@@ -111,6 +124,7 @@ extern "C" fn attach() {
     cpu::resolve();
     execution::install();
     platform::install();
+    probe::install();
     registers::install();
     shortcuts::install();
     vmx::install();

@@ -27,8 +27,20 @@ pub fn install() {
     RDPMC.detour(rdpmc);
 }
 
+/// Decodes an MSR's number, and counts an access to the PMU or LVTPC. DEBUGCTL is left out of the
+/// count, as KVM reads it before each entry whether or not the guest has a PMU.
+fn access(cpu: Cpu, number: u32) -> Option<Register> {
+    let register = Register::from_msr(number);
+    if register.is_some_and(|register| register != Register::DebugCtl)
+        || number == x86::msr::IA32_X2APIC_LVT_PMI
+    {
+        with_cpu(cpu.id(), |state| state.msr_accesses += 1);
+    }
+    register
+}
+
 extern "C" fn rdmsr(cpu: Cpu, number: u32, value: &mut u64) -> bool {
-    if let Some(register) = Register::from_msr(number) {
+    if let Some(register) = access(cpu, number) {
         with_cpu(cpu.id(), |state| state.pmu.read(register)).map(|read| *value = read).is_ok()
     } else if let Some(read) = platform::constant_msr(number) {
         *value = read;
@@ -41,7 +53,7 @@ extern "C" fn rdmsr(cpu: Cpu, number: u32, value: &mut u64) -> bool {
 /// A write takes effect within its own tick: the WRMSR that starts a counter is counted, and the one
 /// that stops it is not.
 extern "C" fn wrmsr(cpu: Cpu, number: u32, value: u64) -> bool {
-    let Some(register) = Register::from_msr(number) else {
+    let Some(register) = access(cpu, number) else {
         return WRMSR.original()(cpu, number, value);
     };
     with_cpu(cpu.id(), |state| {
@@ -61,6 +73,7 @@ extern "C" fn rdpmc(cpu: Cpu) {
     {
         cpu.exit_guest(EXIT_REASON_RDPMC);
     }
+    with_cpu(cpu.id(), |state| state.msr_accesses += 1);
     match with_cpu(cpu.id(), |state| state.pmu.rdpmc(cpu.ecx())) {
         Ok(value) => cpu.set_edx_eax(value),
         Err(_) => cpu.raise_general_protection(),

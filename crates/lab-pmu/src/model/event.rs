@@ -13,6 +13,8 @@ pub struct Tick {
     pub branch: bool,
     /// The branch was a conditional one.
     pub conditional: bool,
+    /// The branch was a near one, and taken.
+    pub near_taken: bool,
     /// The branch was mispredicted.
     pub mispredicted: bool,
     /// It read memory.
@@ -41,6 +43,7 @@ pub(super) enum Event {
     Instructions,
     Branches,
     ConditionalBranches,
+    NearTakenBranches,
     BranchMisses,
     CacheReferences,
     CacheMisses,
@@ -64,6 +67,7 @@ impl Event {
             0x00c0 => Self::Instructions,
             0x00c4 => Self::Branches,
             0x01c4 => Self::ConditionalBranches,
+            0x20c4 => Self::NearTakenBranches,
             0x00c5 => Self::BranchMisses,
             0x4f2e => Self::CacheReferences,
             0x412e => Self::CacheMisses,
@@ -82,6 +86,7 @@ impl Event {
             Self::Instructions => tick.retired.into(),
             Self::Branches => tick.branch.into(),
             Self::ConditionalBranches => tick.conditional.into(),
+            Self::NearTakenBranches => tick.near_taken.into(),
             Self::BranchMisses => tick.mispredicted.into(),
             Self::CacheReferences => tick.cache_references,
             Self::CacheMisses => tick.cache_misses,

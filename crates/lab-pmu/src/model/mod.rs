@@ -1,91 +1,48 @@
 //! Architectural performance monitoring, versions 4 and 5.
 //!
 //! The model is strict, because a lenient one would hide a hypervisor's bugs: reserved bits,
-//! read-only registers and absent counters all raise #GP. It has no PEBS, no LBR and no freeze
-//! on PMI, and each CPU is alone on its core, so AnyThread changes nothing.
+//! read-only registers and absent counters all raise #GP. It has no PEBS, and
+//! each CPU is alone on its core, so AnyThread changes nothing.
 
 mod counter;
 mod event;
+mod lbr;
 mod microarchitecture;
+mod register;
 mod shape;
 #[cfg(test)]
 mod tests;
 
 use counter::{COUNTER_MASK, Counter, Program};
 pub use event::Tick;
+pub use lbr::{Branch, BranchKind, LbrRegister};
 pub use microarchitecture::{BranchPredictor, Cache, CacheLevel};
+pub use register::Register;
 use shape::FIXED_BASE;
 pub use shape::Shape;
-use x86::msr;
 
 const MAX_GENERAL: usize = 8;
 const MAX_FIXED: usize = 4;
 
-// Perfmon v4 and v5 registers, which the x86 crate lacks.
-const PERF_METRICS: u32 = 0x329;
-const GLOBAL_STATUS_SET: u32 = 0x391;
-const GLOBAL_INUSE: u32 = 0x392;
-
 /// LBR_Frz, CTR_Frz, Ovf_Uncore and OvfBuf: status flags that software may set.
-const SETTABLE_FLAGS: u64 = 1 << 58 | 1 << 59 | 1 << 61 | 1 << 62;
+const SETTABLE_FLAGS: u64 = LBR_FROZEN | COUNTERS_FROZEN | 1 << 61 | 1 << 62;
 /// CondChgd, which software may only clear.
 const CONDITION_CHANGED: u64 = 1 << 63;
+const LBR_FROZEN: u64 = 1 << 58;
 const COUNTERS_FROZEN: u64 = 1 << 59;
+
+/// The bits of `IA32_DEBUGCTL`. Stepping by branches is accepted, and not modelled.
+const RECORD_BRANCHES: u64 = 1 << 0;
+const STEP_BY_BRANCHES: u64 = 1 << 1;
+const FREEZE_LBR_ON_PMI: u64 = 1 << 11;
+const FREEZE_COUNTERS_ON_PMI: u64 = 1 << 12;
 
 /// The access raises #GP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GeneralProtection;
 
-/// A model-specific register of the PMU, which a given shape may lack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Register {
-    /// `IA32_PMCx`, whose writes are sign-extended from 32 bits.
-    Counter(usize),
-    /// `IA32_A_PMCx`.
-    FullWidthCounter(usize),
-    /// `IA32_PERFEVTSELx`.
-    Selector(usize),
-    /// `IA32_FIXED_CTRx`.
-    FixedCounter(usize),
-    /// `IA32_FIXED_CTR_CTRL`.
-    FixedCtrl,
-    /// `IA32_PERF_GLOBAL_CTRL`.
-    GlobalCtrl,
-    /// `IA32_PERF_GLOBAL_STATUS`.
-    GlobalStatus,
-    /// `IA32_PERF_GLOBAL_STATUS_RESET`.
-    GlobalStatusReset,
-    /// `IA32_PERF_GLOBAL_STATUS_SET`.
-    GlobalStatusSet,
-    /// `IA32_PERF_GLOBAL_INUSE`.
-    GlobalInUse,
-    /// `IA32_PERF_CAPABILITIES`.
-    Capabilities,
-    /// `PERF_METRICS`.
-    Metrics,
-}
-
-impl Register {
-    /// The register with this MSR number, unless the number is none of the PMU's.
-    pub fn from_msr(number: u32) -> Option<Self> {
-        let within = |first: u32, count: usize| {
-            number.checked_sub(first).map(|index| index as usize).filter(|&index| index < count)
-        };
-        match number {
-            msr::IA32_FIXED_CTR_CTRL => Some(Self::FixedCtrl),
-            msr::IA32_PERF_GLOBAL_CTRL => Some(Self::GlobalCtrl),
-            msr::IA32_PERF_GLOBAL_STAUS => Some(Self::GlobalStatus),
-            msr::IA32_PERF_GLOBAL_OVF_CTRL => Some(Self::GlobalStatusReset),
-            msr::IA32_PERF_CAPABILITIES => Some(Self::Capabilities),
-            GLOBAL_STATUS_SET => Some(Self::GlobalStatusSet),
-            GLOBAL_INUSE => Some(Self::GlobalInUse),
-            PERF_METRICS => Some(Self::Metrics),
-            _ => (within(msr::IA32_PMC0, MAX_GENERAL).map(Self::Counter))
-                .or_else(|| within(msr::IA32_A_PMC0, MAX_GENERAL).map(Self::FullWidthCounter))
-                .or_else(|| within(msr::IA32_PERFEVTSEL0, MAX_GENERAL).map(Self::Selector))
-                .or_else(|| within(msr::IA32_FIXED_CTR0, MAX_FIXED).map(Self::FixedCounter)),
-        }
-    }
+fn within_mask(value: u64, valid: u64) -> Result<u64, GeneralProtection> {
+    if value & !valid == 0 { Ok(value) } else { Err(GeneralProtection) }
 }
 
 /// One logical CPU's PMU.
@@ -100,6 +57,8 @@ pub struct Pmu {
     global_ctrl: u64,
     global_status: u64,
     metrics: u64,
+    debug_ctl: u64,
+    lbr: lbr::Stack,
     /// The counters that their own control register enables.
     programmed: u64,
     /// Ticks until an overflow's PMI reaches the local APIC.
@@ -118,6 +77,8 @@ impl Pmu {
             global_ctrl: shape.general_bits(),
             global_status: 0,
             metrics: 0,
+            debug_ctl: 0,
+            lbr: lbr::Stack::default(),
             programmed: 0,
             pmi_in_flight: None,
         }
@@ -125,7 +86,34 @@ impl Pmu {
 
     /// Whether [`tick`](Self::tick) has anything to do.
     pub fn is_active(&self) -> bool {
-        self.programmed & self.global_ctrl != 0 || self.pmi_in_flight.is_some()
+        self.programmed & self.global_ctrl != 0
+            || self.pmi_in_flight.is_some()
+            || self.records_branches()
+    }
+
+    /// Whether [`take_branch`](Self::take_branch) has anything to do.
+    pub fn records_branches(&self) -> bool {
+        self.debug_ctl & RECORD_BRANCHES != 0 && self.global_status & LBR_FROZEN == 0
+    }
+
+    /// Offers a branch to the LBR stack. It comes before its tick, whose overflow may freeze that.
+    pub fn take_branch(&mut self, branch: &Branch) {
+        if self.records_branches() {
+            self.lbr.record(branch);
+        }
+    }
+
+    /// From version 4 on, a freeze is a bit of the status, and leaves the controls as they are.
+    fn request_pmi(&mut self) {
+        self.pmi_in_flight.get_or_insert(self.skid);
+        for (control, frozen) in [
+            (FREEZE_LBR_ON_PMI | RECORD_BRANCHES, LBR_FROZEN),
+            (FREEZE_COUNTERS_ON_PMI, COUNTERS_FROZEN),
+        ] {
+            if self.debug_ctl & control == control {
+                self.global_status |= frozen;
+            }
+        }
     }
 
     /// Counts one tick, and says whether a PMI reaches the local APIC at its end.
@@ -139,10 +127,11 @@ impl Pmu {
             if counter.count(tick) {
                 self.global_status |= 1 << bit;
                 if counter.program.is_some_and(|program| program.interrupts) {
-                    self.pmi_in_flight.get_or_insert(self.skid);
+                    self.request_pmi();
                 }
             }
         }
+        self.lbr.ticks_since_record += 1;
         let arrived = self.pmi_in_flight == Some(0);
         self.pmi_in_flight = self.pmi_in_flight.and_then(|left| left.checked_sub(1));
         arrived
@@ -180,14 +169,15 @@ impl Pmu {
             Register::GlobalInUse => self.in_use(),
             Register::Capabilities => self.shape.perf_capabilities(),
             Register::Metrics => self.metrics,
+            Register::DebugCtl => self.debug_ctl,
+            Register::Lbr(register) => self.lbr.read(register),
         })
     }
 
     /// WRMSR.
     pub fn write(&mut self, register: Register, value: u64) -> Result<(), GeneralProtection> {
         self.require_present(register)?;
-        let only =
-            |valid: u64| if value & !valid == 0 { Ok(value) } else { Err(GeneralProtection) };
+        let only = |valid: u64| within_mask(value, valid);
         let enable_bits = self.shape.enable_bits();
         match register {
             Register::Counter(index) => {
@@ -214,6 +204,11 @@ impl Pmu {
             }
             Register::GlobalStatusSet => self.global_status |= only(enable_bits | SETTABLE_FLAGS)?,
             Register::Metrics => self.metrics = value,
+            Register::DebugCtl => {
+                let freezes = FREEZE_LBR_ON_PMI | FREEZE_COUNTERS_ON_PMI;
+                self.debug_ctl = only(RECORD_BRANCHES | STEP_BY_BRANCHES | freezes)?;
+            }
+            Register::Lbr(register) => self.lbr.write(register, value)?,
             Register::GlobalStatus | Register::GlobalInUse | Register::Capabilities => {
                 return Err(GeneralProtection);
             }

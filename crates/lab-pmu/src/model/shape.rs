@@ -42,7 +42,7 @@ impl Shape {
     pub(super) fn perf_capabilities(self) -> u64 {
         const FULL_WIDTH_WRITES: u64 = 1 << 13;
         const METRICS_AVAILABLE: u64 = 1 << 15;
-        FULL_WIDTH_WRITES | if self.metrics { METRICS_AVAILABLE } else { 0 }
+        super::lbr::FORMAT | FULL_WIDTH_WRITES | if self.metrics { METRICS_AVAILABLE } else { 0 }
     }
 
     pub(super) fn general_bits(self) -> u64 {

@@ -1,5 +1,7 @@
 use super::Register::*;
-use super::{COUNTER_MASK, GeneralProtection, Pmu, Register, Shape, Tick};
+use super::{
+    Branch, BranchKind, COUNTER_MASK, GeneralProtection, LbrRegister, Pmu, Register, Shape, Tick,
+};
 
 const USER: u64 = 1 << 16;
 const KERNEL: u64 = 1 << 17;
@@ -137,4 +139,75 @@ fn msr_numbers_decode_to_their_registers() {
     assert_eq!(Register::from_msr(0x4c8), Some(FullWidthCounter(7)));
     assert_eq!(Register::from_msr(0x30c), Some(FixedCounter(3)));
     assert_eq!(Register::from_msr(0x18e), None);
+}
+
+fn take(pmu: &mut Pmu, kind: BranchKind, from: u64, ends_in_user: bool) {
+    pmu.take_branch(&Branch { kind, from, to: from + 100, ends_in_user, mispredicted: false });
+    pmu.tick(&user_branch());
+}
+
+/// The source of the latest record.
+fn latest(pmu: &Pmu) -> u64 {
+    let top = pmu.read(Lbr(LbrRegister::Top)).unwrap().try_into().unwrap();
+    pmu.read(Lbr(LbrRegister::From(top))).unwrap()
+}
+
+#[test]
+fn lbr_records_only_while_enabled_and_wraps_after_32() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    take(&mut pmu, BranchKind::Jump, 7, true);
+    assert_eq!(latest(&pmu), 0);
+    pmu.write(DebugCtl, 1).unwrap();
+    (1..=33).for_each(|from| take(&mut pmu, BranchKind::Jump, from, true));
+    let entry = [LbrRegister::Top, LbrRegister::From(1), LbrRegister::To(1), LbrRegister::Info(1)];
+    assert_eq!(entry.map(|register| pmu.read(Lbr(register)).unwrap()), [1, 33, 133, 1]);
+}
+
+#[test]
+fn lbr_select_filters_by_kind_and_by_the_ring_of_the_target() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    pmu.write(DebugCtl, 1).unwrap();
+    pmu.write(Lbr(LbrRegister::Select), 0b101).unwrap();
+    take(&mut pmu, BranchKind::Far, 1, true);
+    take(&mut pmu, BranchKind::Conditional, 2, true);
+    take(&mut pmu, BranchKind::Far, 3, false);
+    assert_eq!(latest(&pmu), 1);
+}
+
+#[test]
+fn lbr_call_stack_forgets_a_call_at_its_return() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    pmu.write(DebugCtl, 1).unwrap();
+    pmu.write(Lbr(LbrRegister::Select), 0x3c4).unwrap();
+    take(&mut pmu, BranchKind::Call, 1, true);
+    take(&mut pmu, BranchKind::Call, 2, true);
+    take(&mut pmu, BranchKind::Return, 3, true);
+    assert_eq!(latest(&pmu), 1);
+}
+
+#[test]
+fn pmi_freezes_the_lbr_until_the_status_is_reset() {
+    let mut pmu = pmu_with(BRANCHES | USER | ENABLE | INTERRUPT, COUNTER_MASK, 0);
+    pmu.write(DebugCtl, 0x801).unwrap();
+    take(&mut pmu, BranchKind::Jump, 1, true);
+    take(&mut pmu, BranchKind::Jump, 2, true);
+    assert_eq!((latest(&pmu), pmu.read(DebugCtl)), (1, Ok(0x801)));
+    assert_eq!(pmu.read(GlobalStatus), Ok(1 << 58 | 1));
+    pmu.write(GlobalStatusReset, 1 << 58).unwrap();
+    take(&mut pmu, BranchKind::Jump, 3, true);
+    assert_eq!(latest(&pmu), 3);
+}
+
+#[test]
+fn lbr_faults_on_reserved_bits_and_addresses_that_are_not_canonical() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    for (register, value) in [
+        (LbrRegister::Select, 1 << 10),
+        (LbrRegister::Top, 32),
+        (LbrRegister::From(0), 1 << 47),
+        (LbrRegister::To(31), 1 << 63),
+        (LbrRegister::Info(0), 1 << 16),
+    ] {
+        assert_eq!(pmu.write(Lbr(register), value), Err(GeneralProtection), "{register:?}");
+    }
 }

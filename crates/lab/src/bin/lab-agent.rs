@@ -1,5 +1,5 @@
 //! Runs on the lab's emulated host: takes shell commands from the serial port, and sends back what
-//! they print and how they end.
+//! they print and how they end. With an argument it only opens or closes a window of the profile.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -18,7 +18,25 @@ use nix::sys::termios::{self, BaudRate, SetArg};
 
 const PORT: &str = "/dev/ttyS1";
 
+/// Makes a request of the emulator, as lab-pmu's `probe` describes.
+fn probe(request: u32) {
+    const ADDRESS: u64 = 0x4c41_4245_5849_5453;
+    // SAFETY: a prefetch cannot fault, and the emulator changes only these registers.
+    unsafe {
+        std::arch::asm!("prefetchnta [{}]", in(reg) ADDRESS, in("ecx") request, out("eax") _, out("edx") _);
+    }
+}
+
 fn main() -> Result<()> {
+    match std::env::args().nth(1).as_deref() {
+        Some("open-profile") => probe(0x1_0001),
+        Some("close-profile") => probe(0x1_0002),
+        _ => serve()?,
+    }
+    Ok(())
+}
+
+fn serve() -> Result<()> {
     // The agent must answer pings however busy the command keeps the host.
     let priority = libc::sched_param { sched_priority: 1 };
     // SAFETY: the call only reads `priority`.

@@ -26,6 +26,10 @@ pub struct Programs {
     pub vmm: PathBuf,
     /// The scenarios' misbehaving guests.
     pub stress: PathBuf,
+    /// The benchmarks' single operations.
+    pub microbench: PathBuf,
+    /// The example for fuzzers.
+    pub branch_coverage: PathBuf,
     pub(crate) agent: PathBuf,
     pub(crate) pmu_model: PathBuf,
 }
@@ -42,6 +46,7 @@ impl Programs {
             cargo()
                 .args(["build", "--release", "--message-format=json-render-diagnostics"])
                 .args(["-p", "vmm-passthrough", "-p", "lab", "-p", "lab-pmu", "-p", "scenarios"])
+                .args(["-p", "benches", "-p", "branch-coverage"])
                 .stderr(Stdio::inherit()),
         )?;
         let files: Vec<PathBuf> = messages
@@ -62,6 +67,8 @@ impl Programs {
         let programs = Self {
             vmm: find("vmm-passthrough")?,
             stress: find("stress")?,
+            microbench: find("microbench")?,
+            branch_coverage: find("branch-coverage")?,
             agent: find("lab-agent")?,
             pmu_model: find("liblab_pmu.so")?,
         };

@@ -77,16 +77,18 @@ pub fn boundaries(mode: Mode, findings: &mut Findings) -> Result<()> {
 
 pub fn reserved_bits(mode: Mode, findings: &mut Findings) -> Result<()> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
-    let forbidden = [
-        Write(SELECTOR, USER_BRANCHES | ANY_THREAD),
+    let mut forbidden = vec![
         Write(SELECTOR, 1 << 63),
-        Write(FIXED_CTRL, FIXED_IN_RING_3 | FIXED_ANY_THREAD),
         Write(FIXED_CTRL, 1 << 63),
         Write(COUNTER, WRAP),
         Write(GLOBAL_CTRL, 1 << 62),
         Write(GLOBAL_STATUS, 1),
         Write(SELECTOR + vm.counters(), USER_BRANCHES),
     ];
+    if mode != Mode::Trusted {
+        forbidden.push(Write(SELECTOR, USER_BRANCHES | ANY_THREAD));
+        forbidden.push(Write(FIXED_CTRL, FIXED_IN_RING_3 | FIXED_ANY_THREAD));
+    }
     // With no counter enabled KVM answers, and with one the hardware answers some.
     for (name, setup) in [("accepted_when_idle", &[][..]), ("accepted_when_loaded", &START_THREE)] {
         let outcomes = vcpu.try_run(&[setup, &forbidden].concat())?;

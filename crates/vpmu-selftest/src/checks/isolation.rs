@@ -1,12 +1,11 @@
 //! Those who take turns on a CPU's PMU see nothing of each other.
 
-use std::arch::asm;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use perf_event::events::Hardware;
 use perf_event::{Builder, Counter};
-use vpmu_core::{Mode, Owner};
+use vpmu_core::Mode;
 
+use super::host_work::{require_sharing, take_branches};
 use super::sampling::{LONG_RUN, PERIOD, check_samples, sample_side_by_side};
 use crate::guest::Op::{self, Branches, Rdpmc, Read, Write};
 use crate::guest::registers::*;
@@ -67,11 +66,6 @@ pub fn two_vms(mode: Mode, findings: &mut Findings) -> Result<()> {
     Ok(())
 }
 
-fn require_sharing(vm: &TestVm) -> Result<()> {
-    ensure!(vm.host.owner == Owner::Shared, Skip("the host does not share its PMU"));
-    Ok(())
-}
-
 pub fn emulated_neighbour(mode: Mode, findings: &mut Findings) -> Result<()> {
     let (vm, first) = TestVm::new(mode)?;
     require_sharing(&vm)?;
@@ -85,11 +79,6 @@ fn host_branch_counter(period: u64) -> Result<Counter> {
         .sample_period(period)
         .build()
         .context(Skip("this user may not use perf"))
-}
-
-fn take_branches(branches: u64) {
-    // SAFETY: it only counts a register down.
-    unsafe { asm!("2: dec {0}", "jnz 2b", inout(reg) branches => _, options(nomem, nostack)) };
 }
 
 fn count_host_branches(branches: u64) -> Result<u64> {

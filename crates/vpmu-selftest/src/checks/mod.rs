@@ -1,8 +1,11 @@
 //! The checks, by name.
 
 mod counting;
+mod domain;
 mod host_nmi;
+mod host_work;
 mod isolation;
+mod lbr;
 mod sampling;
 
 use anyhow::Result;
@@ -32,6 +35,12 @@ pub const ALL: &[(&str, Check)] = &[
     ("isolation/host_process", isolation::host_process),
     ("isolation/host_event_is_blind", isolation::host_event_is_blind),
     ("isolation/nmi_blocking", isolation::nmi_blocking),
+    ("lbr/freeze", lbr::freeze),
+    ("lbr/other_vm", lbr::other_vm),
+    ("lbr/host", lbr::host),
+    ("domain/own_thread_only", domain::own_thread_only),
+    ("domain/pmis", domain::pmis),
+    ("domain/handover", domain::handover),
     ("host_nmi/swallowed", host_nmi::swallowed),
     ("host_nmi/blocked", host_nmi::blocked),
 ];

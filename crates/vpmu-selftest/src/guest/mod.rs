@@ -11,8 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use vpmu_core::{HostPmu, Mode, Request, VmPmu};
+use vpmu_core::{HostPmu, Mode, Plan, Request, VmPmu};
 
+pub use self::platform::MEMORY_SIZE;
 use self::program::{END_PORT, LEAVE_PORT, PROGRAM};
 pub use self::program::{Field, Op};
 use self::registers::{COUNTER, INTERRUPT, LVTPC, SELECTOR, WRAP};
@@ -20,6 +21,34 @@ use crate::report::Skip;
 
 const OP_SIZE: u64 = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Gives a VM a memory of one region, from address 0.
+///
+/// # Safety
+///
+/// The memory must stay mapped for as long as a vCPU can run.
+pub unsafe fn give_memory(vm: &VmFd, memory: &GuestMemoryMmap) -> Result<()> {
+    let region = kvm_userspace_memory_region {
+        memory_size: memory.last_addr().0 + 1,
+        userspace_addr: memory.get_host_address(GuestAddress(0))?.expose_provenance() as u64,
+        ..Default::default()
+    };
+    // SAFETY: the mapping is that long, and the caller keeps it.
+    Ok(unsafe { vm.set_user_memory_region(region) }?)
+}
+
+/// A vCPU with all of KVM's CPUID that its PMU allows.
+pub fn create_vcpu(kvm: &Kvm, vm: &VmFd, pmu: &mut VmPmu, id: u64) -> Result<VcpuFd> {
+    let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    for leaf in cpuid.as_mut_slice() {
+        [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] =
+            pmu.adjust_cpuid(leaf.function, leaf.index, [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+    }
+    let vcpu = vm.create_vcpu(id)?;
+    vcpu.set_cpuid2(&cpuid)?;
+    pmu.add_vcpu(&vcpu)?;
+    Ok(vcpu)
+}
 
 pub struct TestVm {
     pub host: HostPmu,
@@ -33,19 +62,22 @@ pub struct TestVm {
 impl TestVm {
     /// A VM and its first vCPU.
     pub fn new(mode: Mode) -> Result<(Self, Vcpu)> {
+        Self::with(mode, Ok)
+    }
+
+    /// Likewise, with more in its plan.
+    pub fn with(
+        mode: Mode,
+        refine: impl FnOnce(Plan) -> Result<Plan, vpmu_core::Error>,
+    ) -> Result<(Self, Vcpu)> {
         let kvm = Kvm::new().context(Skip("cannot open /dev/kvm"))?;
         let host = HostPmu::probe(&kvm)?;
-        let plan = host.plan(Request::Exactly(mode))?;
+        let plan = refine(host.plan(Request::Exactly(mode))?)?;
         let fd = kvm.create_vm()?;
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), platform::MEMORY_SIZE)])?;
         platform::fill(&memory)?;
-        let region = kvm_userspace_memory_region {
-            memory_size: platform::MEMORY_SIZE as u64,
-            userspace_addr: memory.get_host_address(GuestAddress(0))?.expose_provenance() as u64,
-            ..Default::default()
-        };
-        // SAFETY: the mapping is that long, and every `Vcpu` holds a reference to it.
-        unsafe { fd.set_user_memory_region(region) }?;
+        // SAFETY: every `Vcpu` holds a reference to the mapping.
+        unsafe { give_memory(&fd, &memory) }?;
         fd.create_irq_chip()?;
         let mut vm = Self { host, pmu: plan.enable(&fd)?, fd, kvm, memory, vcpus: 0 };
         let vcpu = vm.add_vcpu()?;
@@ -55,17 +87,7 @@ impl TestVm {
     pub fn add_vcpu(&mut self) -> Result<Vcpu> {
         const APIC_ENABLED: u64 = 0x1ff;
 
-        let mut cpuid = self.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        for leaf in cpuid.as_mut_slice() {
-            [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = self.pmu.adjust_cpuid(
-                leaf.function,
-                leaf.index,
-                [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx],
-            );
-        }
-        let fd = self.fd.create_vcpu(self.vcpus)?;
-        fd.set_cpuid2(&cpuid)?;
-        self.pmu.add_vcpu(&fd)?;
+        let fd = create_vcpu(&self.kvm, &self.fd, &mut self.pmu, self.vcpus)?;
         let mailbox = Mailbox { memory: self.memory.clone(), area: platform::area(self.vcpus) };
         self.vcpus += 1;
         platform::reset(&fd, &self.memory, mailbox.area)?;

@@ -1,10 +1,11 @@
 //! The PMU's registers and their bits, as a guest programs them.
 
 pub use x86::msr::{
-    IA32_A_PMC0 as COUNTER, IA32_FIXED_CTR_CTRL as FIXED_CTRL, IA32_FIXED_CTR0 as FIXED_COUNTER,
-    IA32_PERF_GLOBAL_CTRL as GLOBAL_CTRL, IA32_PERF_GLOBAL_OVF_CTRL as STATUS_RESET,
-    IA32_PERF_GLOBAL_STAUS as GLOBAL_STATUS, IA32_PERFEVTSEL0 as SELECTOR,
-    IA32_PMC0 as LEGACY_COUNTER, IA32_X2APIC_LVT_PMI as LVTPC,
+    IA32_A_PMC0 as COUNTER, IA32_DEBUGCTL as DEBUGCTL, IA32_FIXED_CTR_CTRL as FIXED_CTRL,
+    IA32_FIXED_CTR0 as FIXED_COUNTER, IA32_PERF_GLOBAL_CTRL as GLOBAL_CTRL,
+    IA32_PERF_GLOBAL_OVF_CTRL as STATUS_RESET, IA32_PERF_GLOBAL_STAUS as GLOBAL_STATUS,
+    IA32_PERFEVTSEL0 as SELECTOR, IA32_PMC0 as LEGACY_COUNTER, IA32_X2APIC_LVT_PMI as LVTPC,
+    MSR_LBR_SELECT as LBR_SELECT,
 };
 
 /// RDPMC's number for fixed counter 0.
@@ -27,3 +28,14 @@ pub const FIRST_FIXED: u64 = 1 << 32;
 /// Values of `LVTPC`.
 pub const AS_NMI: u64 = 0x400;
 pub const AS_VECTOR: u64 = 0x40;
+
+pub const LBR_TOP: u32 = 0x1c9;
+/// The first of [`LBR_ENTRIES`] registers each.
+pub const LBR_FROM: u32 = 0x680;
+pub const LBR_TO: u32 = 0x6c0;
+pub const LBR_INFO: u32 = 0xdc0;
+pub const LBR_ENTRIES: u32 = 32;
+
+/// Bits of `DEBUGCTL`.
+pub const RECORD_BRANCHES: u64 = 1 << 0;
+pub const FREEZE_ON_PMI: u64 = 1 << 11;

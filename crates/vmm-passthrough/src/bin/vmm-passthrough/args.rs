@@ -50,8 +50,9 @@ pub struct Args {
     /// Give the guest the real counters: direct mode, or deferred where no more is permitted
     #[arg(long)]
     pmu_passthrough: bool,
-    /// The guest's PMU: mode=off, emulated, deferred, direct or auto, and the events that it may
-    /// count: allow=EVENT,... and deny=EVENT,... [default: mode=off]
+    /// The guest's PMU: mode=off, emulated, mediated, deferred, direct, trusted or auto; lbr=on for
+    /// branch records; scope=domain to count the host's work for it too; and the events that it
+    /// may count: allow=EVENT,... and deny=EVENT,... [default: mode=off]
     #[arg(long, value_name = "mode=MODE", value_parser = values::pmu)]
     pmu: Option<Pmu>,
     /// Write counts of exits, PMIs and PMU switches as JSON
@@ -103,7 +104,8 @@ impl Args {
     pub fn into_config(self) -> Config {
         let mut config = Config::default();
         config.pmu = self.pmu_request().unwrap_or(config.pmu);
-        config.pmu_filter = self.pmu.and_then(|pmu| pmu.filter);
+        let Pmu { scope, lbr, filter, .. } = self.pmu.unwrap_or_default();
+        (config.pmu_scope, config.pmu_lbr, config.pmu_filter) = (scope, lbr, filter);
         config.kernel = self.kernel;
         config.initramfs = self.initramfs;
         config.cmdline = self.cmdline.unwrap_or_default();

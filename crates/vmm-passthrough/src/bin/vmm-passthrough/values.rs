@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vmm_passthrough::Serial;
-use vpmu_core::{Event, EventFilter, Request};
+use vpmu_core::{Event, EventFilter, Request, Scope};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -69,26 +69,44 @@ fn size(text: &str) -> Result<u64> {
         .map_err(|_| format!("{text:?} is too large"))
 }
 
+/// A setting that is off unless it is given.
+fn switch(key: &str, value: Option<&str>) -> Result<bool> {
+    match value {
+        Some("on" | "true") => Ok(true),
+        Some("off" | "false") | None => Ok(false),
+        Some(other) => Err(format!("{key}= cannot be {other:?}: use on or off")),
+    }
+}
+
 pub fn memory(text: &str) -> Result<u64> {
     let [value] = settings(text, ["size"])?;
     size(&value.unwrap_or_default())
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pmu {
     pub request: Option<Request>,
+    pub scope: Scope,
+    pub lbr: bool,
     pub filter: Option<EventFilter>,
 }
 
 pub fn pmu(text: &str) -> Result<Pmu> {
-    let [mode, allow, deny] = settings(text, ["mode", "allow", "deny"])?;
+    let [mode, scope, lbr, allow, deny] =
+        settings(text, ["mode", "scope", "lbr", "allow", "deny"])?;
+    let scope = match scope.as_deref() {
+        None | Some("guest") => Scope::Guest,
+        Some("domain") => Scope::Domain,
+        Some(other) => return Err(format!("{other:?} is not a scope: use guest or domain")),
+    };
+    let lbr = switch("lbr", lbr.as_deref())?;
     let request =
         mode.map(|mode| mode.parse::<Request>()).transpose().map_err(|error| error.to_string())?;
     let (allow, deny) =
         (allow.as_deref().map(events).transpose()?, deny.as_deref().map(events).transpose()?);
     let filter = (allow.is_some() || deny.is_some())
         .then(|| EventFilter::new(allow.as_deref(), &deny.unwrap_or_default()));
-    Ok(Pmu { request, filter: filter.transpose().map_err(|error| error.to_string())? })
+    Ok(Pmu { request, scope, lbr, filter: filter.transpose().map_err(|error| error.to_string())? })
 }
 
 fn events(list: &str) -> Result<Vec<Event>> {
@@ -192,7 +210,9 @@ mod tests {
         ] {
             assert_eq!(pmu(text).as_ref(), Ok(&bracketed), "{text}");
         }
-        for text in ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred"] {
+        for text in
+            ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred", "lbr=1", "scope=host"]
+        {
             assert!(pmu(text).is_err(), "{text}");
         }
     }

@@ -1,0 +1,79 @@
+//! Which MSR is which register.
+
+use x86::msr;
+
+use super::lbr::{self, LbrRegister};
+use super::{MAX_FIXED, MAX_GENERAL};
+
+// Registers that the x86 crate lacks, or has only for older CPUs.
+const PERF_METRICS: u32 = 0x329;
+const GLOBAL_STATUS_SET: u32 = 0x391;
+const GLOBAL_INUSE: u32 = 0x392;
+const LBR_TOP: u32 = 0x1c9;
+const LBR_FROM: u32 = 0x680;
+const LBR_INFO: u32 = 0xdc0;
+
+/// A model-specific register of the PMU, which a given shape may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Register {
+    /// `IA32_PMCx`, whose writes are sign-extended from 32 bits.
+    Counter(usize),
+    /// `IA32_A_PMCx`.
+    FullWidthCounter(usize),
+    /// `IA32_PERFEVTSELx`.
+    Selector(usize),
+    /// `IA32_FIXED_CTRx`.
+    FixedCounter(usize),
+    /// `IA32_FIXED_CTR_CTRL`.
+    FixedCtrl,
+    /// `IA32_PERF_GLOBAL_CTRL`.
+    GlobalCtrl,
+    /// `IA32_PERF_GLOBAL_STATUS`.
+    GlobalStatus,
+    /// `IA32_PERF_GLOBAL_STATUS_RESET`.
+    GlobalStatusReset,
+    /// `IA32_PERF_GLOBAL_STATUS_SET`.
+    GlobalStatusSet,
+    /// `IA32_PERF_GLOBAL_INUSE`.
+    GlobalInUse,
+    /// `IA32_PERF_CAPABILITIES`.
+    Capabilities,
+    /// `PERF_METRICS`.
+    Metrics,
+    /// `IA32_DEBUGCTL`.
+    DebugCtl,
+    /// A register of the LBR stack.
+    Lbr(LbrRegister),
+}
+
+impl Register {
+    /// The register with this MSR number, unless the number is none of the PMU's.
+    pub fn from_msr(number: u32) -> Option<Self> {
+        let within = |first: u32, count: usize| {
+            number.checked_sub(first).map(|index| index as usize).filter(|&index| index < count)
+        };
+        let lbr_entry = |first: u32, register: fn(usize) -> LbrRegister| {
+            within(first, lbr::ENTRIES).map(register).map(Self::Lbr)
+        };
+        match number {
+            msr::IA32_FIXED_CTR_CTRL => Some(Self::FixedCtrl),
+            msr::IA32_PERF_GLOBAL_CTRL => Some(Self::GlobalCtrl),
+            msr::IA32_PERF_GLOBAL_STAUS => Some(Self::GlobalStatus),
+            msr::IA32_PERF_GLOBAL_OVF_CTRL => Some(Self::GlobalStatusReset),
+            msr::IA32_PERF_CAPABILITIES => Some(Self::Capabilities),
+            GLOBAL_STATUS_SET => Some(Self::GlobalStatusSet),
+            GLOBAL_INUSE => Some(Self::GlobalInUse),
+            PERF_METRICS => Some(Self::Metrics),
+            msr::IA32_DEBUGCTL => Some(Self::DebugCtl),
+            msr::MSR_LBR_SELECT => Some(Self::Lbr(LbrRegister::Select)),
+            LBR_TOP => Some(Self::Lbr(LbrRegister::Top)),
+            _ => (within(msr::IA32_PMC0, MAX_GENERAL).map(Self::Counter))
+                .or_else(|| within(msr::IA32_A_PMC0, MAX_GENERAL).map(Self::FullWidthCounter))
+                .or_else(|| within(msr::IA32_PERFEVTSEL0, MAX_GENERAL).map(Self::Selector))
+                .or_else(|| within(msr::IA32_FIXED_CTR0, MAX_FIXED).map(Self::FixedCounter))
+                .or_else(|| lbr_entry(LBR_FROM, LbrRegister::From))
+                .or_else(|| lbr_entry(msr::MSR_LASTBRANCH_0_TO_IP, LbrRegister::To))
+                .or_else(|| lbr_entry(LBR_INFO, LbrRegister::Info)),
+        }
+    }
+}

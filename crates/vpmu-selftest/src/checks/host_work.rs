@@ -1,0 +1,19 @@
+//! What the checks have the host do beside a guest.
+
+use std::arch::asm;
+
+use anyhow::{Result, ensure};
+use vpmu_core::Owner;
+
+use crate::guest::TestVm;
+use crate::report::Skip;
+
+pub fn require_sharing(vm: &TestVm) -> Result<()> {
+    ensure!(vm.host.owner == Owner::Shared, Skip("the host does not share its PMU"));
+    Ok(())
+}
+
+pub fn take_branches(branches: u64) {
+    // SAFETY: it only counts a register down.
+    unsafe { asm!("2: dec {0}", "jnz 2b", inout(reg) branches => _, options(nomem, nostack)) };
+}

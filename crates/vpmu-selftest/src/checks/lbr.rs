@@ -1,0 +1,115 @@
+//! A guest's last branch records hold its own branches, and nobody else's.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use perf_event::data::Record;
+use perf_event::events::Hardware;
+use perf_event::{Builder, SampleBranchFlag, SampleFlag};
+use vpmu_core::{Mode, Plan};
+
+use super::host_work::{require_sharing, take_branches};
+use super::sampling::PERIOD;
+use crate::guest::Op::{self, Branches, Cpuids, Leave, Read, Write};
+use crate::guest::registers::*;
+use crate::guest::{MEMORY_SIZE, TestVm, Vcpu};
+use crate::report::{Findings, Skip};
+use crate::scheduling::{pin_this_thread, usable_cpus};
+
+/// Values of `LBR_SELECT`.
+const NEAR_USER_BRANCHES: u64 = 0x101;
+const NO_BRANCHES: u64 = 0b11;
+
+fn vm_with_lbr(mode: Mode) -> Result<(TestVm, Vcpu)> {
+    pin_this_thread(usable_cpus()?[0])?;
+    TestVm::with(mode, Plan::with_lbr)
+}
+
+/// Runs a program, and returns the sources and targets that are in the stack after it.
+fn addresses_after(vcpu: &mut Vcpu, program: &[Op]) -> Result<BTreeSet<u64>> {
+    let entries = (0..LBR_ENTRIES).flat_map(|entry| [LBR_FROM + entry, LBR_TO + entry].map(Read));
+    let program: Vec<_> = program.iter().copied().chain(entries).collect();
+    Ok(vcpu.read_all(&program)?.into_iter().filter(|&address| address != 0).collect())
+}
+
+fn is_a_guests(address: u64) -> bool {
+    address < MEMORY_SIZE as u64
+}
+
+/// The first loop has one branch, and the second has two.
+pub fn freeze(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let (_vm, mut vcpu) = vm_with_lbr(mode)?;
+    let record = Write(DEBUGCTL, RECORD_BRANCHES | FREEZE_ON_PMI);
+    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    let past_a_pmi = [Write(LBR_SELECT, NEAR_USER_BRANCHES), record, Branches(PERIOD + 1000)];
+    let at_pmi = addresses_after(&mut vcpu, &past_a_pmi)?;
+    let frozen = addresses_after(&mut vcpu, &[Cpuids(40)])?;
+    let thawed = addresses_after(&mut vcpu, &[record, Cpuids(20), Leave])?;
+
+    findings.exactly("addresses", at_pmi.len() as u64, 2);
+    findings.exactly("new_when_frozen", frozen.difference(&at_pmi).count() as u64, 0);
+    findings.exactly("new_when_thawed", thawed.difference(&at_pmi).count() as u64, 4);
+    Ok(())
+}
+
+pub fn other_vm(mode: Mode, findings: &mut Findings) -> Result<()> {
+    let ((_vm, mut owner), (_other_vm, mut snoop)) = (vm_with_lbr(mode)?, vm_with_lbr(mode)?);
+    let record = Write(DEBUGCTL, RECORD_BRANCHES);
+    let own = addresses_after(
+        &mut owner,
+        &[Write(LBR_SELECT, NEAR_USER_BRANCHES), record, Branches(100)],
+    )?;
+    findings.exactly("addresses", own.len() as u64, 2);
+
+    let idle = addresses_after(&mut snoop, &[])?;
+    let loaded = addresses_after(&mut snoop, &[Write(LBR_SELECT, NO_BRANCHES), record, Leave])?;
+    findings.exactly("seen", (idle.len() + loaded.len()) as u64, 0);
+
+    addresses_after(&mut snoop, &[Write(LBR_SELECT, 0), Cpuids(40)])?;
+    let afterwards = addresses_after(&mut owner, &[])?;
+    findings.exactly("changed", afterwards.symmetric_difference(&own).count() as u64, 0);
+    Ok(())
+}
+
+/// Host perf records branches on the vCPU's own thread, before, between and after the guest's.
+pub fn host(mode: Mode, findings: &mut Findings) -> Result<()> {
+    const ROUNDS: u64 = 10;
+
+    let (vm, mut vcpu) = vm_with_lbr(mode)?;
+    require_sharing(&vm)?;
+    let mut sampler = Builder::new(Hardware::BRANCH_INSTRUCTIONS)
+        .sample_period(PERIOD)
+        .sample(SampleFlag::BRANCH_STACK)
+        .branch_sample_type(SampleBranchFlag::USER | SampleBranchFlag::ANY_CALL)
+        .build()
+        .context(Skip("this user may not record branches with perf"))?
+        .sampled(1 << 16)?;
+
+    // Its loop adds few records, and in between it adds none, so a stray one would stay.
+    let round = [Write(LBR_SELECT, 0), Cpuids(1), Write(LBR_SELECT, NO_BRANCHES), Leave];
+    let [] = vcpu.run(&[Write(DEBUGCTL, RECORD_BRANCHES)])?;
+    sampler.enable()?;
+    let mut in_guest = BTreeSet::new();
+    for _ in 0..ROUNDS {
+        in_guest.extend(addresses_after(&mut vcpu, &round)?);
+        take_branches(PERIOD);
+    }
+    sampler.disable()?;
+
+    let mut in_host = Vec::new();
+    while let Some(record) = sampler.next_record() {
+        if let Record::Sample(sample) = record.parse_record()? {
+            in_host.extend(sample.lbr().into_iter().flatten().map(|branch| branch.from()));
+        }
+    }
+    let in_host_of_guest = in_host.iter().filter(|&&address| address != 0 && is_a_guests(address));
+    findings.at_least("guest_addresses", in_guest.len() as u64, 3);
+    findings.exactly(
+        "seen_by_guest",
+        in_guest.iter().filter(|&&address| !is_a_guests(address)).count() as u64,
+        0,
+    );
+    findings.at_least("host_records", in_host.len() as u64, ROUNDS);
+    findings.exactly("seen_by_host", in_host_of_guest.count() as u64, 0);
+    Ok(())
+}

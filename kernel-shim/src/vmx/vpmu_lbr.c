@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * PMU passthrough: the last branch records.
+ *
+ * The stack is some hundred MSRs, so it moves with the counters only while the
+ * guest uses it.  A VM exit clears DEBUGCTL, and the host's own recording is off
+ * while the stack is loaded, so nothing but the guest's branches enters it.
+ */
+#include <asm/debugreg.h>
+
+#include "x86.h"
+#include "pmu.h"
+#include "vmx.h"
+
+#define LBR_SELECT_BITS	GENMASK_ULL(9, 0)
+#define LBR_INFO_BITS	(LBR_INFO_MISPRED | LBR_INFO_IN_TX | LBR_INFO_ABORT | LBR_INFO_CYCLES)
+
+struct host_lbr {
+	u64 debugctl;
+	/* Zero unless it was recording.  Perf keeps call stacks there. */
+	u64 registers[VPMU_MAX_LBR_MSRS];
+};
+
+static DEFINE_PER_CPU(struct host_lbr, host_lbr);
+
+static u32 msrs[VPMU_MAX_LBR_MSRS] __ro_after_init;
+static u32 nr_msrs __ro_after_init;
+
+void __init vpmu_lbr_init(void)
+{
+	u32 i;
+
+	if (!vmx_lbr_caps.nr || vmx_lbr_caps.nr > VPMU_MAX_LBR_ENTRIES)
+		return;
+
+	msrs[nr_msrs++] = MSR_LBR_SELECT;
+	msrs[nr_msrs++] = MSR_LBR_TOS;
+	for (i = 0; i < vmx_lbr_caps.nr; i++) {
+		msrs[nr_msrs++] = vmx_lbr_caps.from + i;
+		msrs[nr_msrs++] = vmx_lbr_caps.to + i;
+		if (vmx_lbr_caps.info)
+			msrs[nr_msrs++] = vmx_lbr_caps.info + i;
+	}
+}
+
+/* A vCPU takes on its VM's mode when it first runs, but may be given state before. */
+bool vpmu_has_lbr(struct kvm_vcpu *vcpu)
+{
+	u8 mode = kvm_vcpu_has_run(vcpu) ? to_vpmu(vcpu)->mode :
+					   READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode);
+
+	return mode && intel_pmu_lbr_is_enabled(vcpu);
+}
+
+/* @host_debugctl is from before perf stopped its events. */
+void vpmu_lbr_load(struct kvm_vcpu *vcpu, u64 host_debugctl)
+{
+	struct host_lbr *host = this_cpu_ptr(&host_lbr);
+	bool host_records = host_debugctl & DEBUGCTLMSR_LBR;
+	u32 i;
+
+	host->debugctl = host_debugctl;
+	if (host_records)
+		update_debugctlmsr(host_debugctl & ~DEBUGCTLMSR_LBR);
+	/* KVM has taken its copy already, and writes it back after each exit. */
+	vcpu->arch.host_debugctl &= ~DEBUGCTLMSR_LBR;
+
+	for (i = 0; i < nr_msrs; i++) {
+		host->registers[i] = 0;
+		if (host_records)
+			rdmsrl(msrs[i], host->registers[i]);
+
+		/* Formats differ in what they accept, and the old value must go regardless. */
+		if (wrmsrl_safe(msrs[i], to_vpmu(vcpu)->lbr.registers[i]))
+			wrmsrl(msrs[i], 0);
+	}
+}
+
+void vpmu_lbr_save(struct kvm_vcpu *vcpu)
+{
+	struct host_lbr *host = this_cpu_ptr(&host_lbr);
+	struct vpmu_lbr *lbr = &to_vpmu(vcpu)->lbr;
+	u32 i;
+
+	for (i = 0; i < nr_msrs; i++) {
+		rdmsrl(msrs[i], lbr->registers[i]);
+		if (lbr->registers[i] != host->registers[i])
+			wrmsrl(msrs[i], host->registers[i]);
+	}
+
+	if (host->debugctl & DEBUGCTLMSR_LBR)
+		update_debugctlmsr(host->debugctl);
+	lbr->wanted = lbr->recording;
+}
+
+void vpmu_lbr_set_intercepts(struct kvm_vcpu *vcpu, bool trap)
+{
+	u32 i;
+
+	for (i = 0; i < nr_msrs; i++)
+		vmx_set_intercept_for_msr(vcpu, msrs[i], MSR_TYPE_RW, trap);
+
+	/* Linux reads it after every PMI.  In the guest it holds the guest's value. */
+	vmx_set_intercept_for_msr(vcpu, MSR_IA32_DEBUGCTLMSR, MSR_TYPE_R, trap);
+}
+
+/* Addresses are let pass, as some formats keep flags in their high bits. */
+static u64 valid_bits(u32 msr)
+{
+	if (msr == MSR_LBR_SELECT)
+		return LBR_SELECT_BITS;
+	if (msr == MSR_LBR_TOS)
+		return vmx_lbr_caps.nr - 1;
+	if (vmx_lbr_caps.info && msr >= vmx_lbr_caps.info)
+		return LBR_INFO_BITS;
+	return ~0ULL;
+}
+
+/* vpmu_prepare_access() has saved the stack.  Returns false if the access faults. */
+bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
+{
+	struct vpmu_lbr *lbr = &to_vpmu(vcpu)->lbr;
+	u32 i;
+
+	for (i = 0; i < nr_msrs && msrs[i] != msr->index; i++)
+		;
+	if (i == nr_msrs || (!read && msr->data & ~valid_bits(msr->index)))
+		return false;
+
+	if (read)
+		msr->data = lbr->registers[i];
+	else
+		lbr->registers[i] = msr->data;
+
+	/* Whoever touches one goes on to the rest. */
+	lbr->wanted |= !msr->host_initiated;
+	return true;
+}
+
+/* Returns false if the stack is not the shim's to provide. */
+bool vpmu_debugctl_written(struct kvm_vcpu *vcpu, u64 debugctl)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (!vpmu_has_lbr(vcpu))
+		return false;
+
+	guard(irqsave)();
+	vpmu->lbr.recording = debugctl & DEBUGCTLMSR_LBR;
+	if (!vpmu->lbr.recording)
+		return true;
+
+	/* The guest is told of perfmon v2, in which this write is what ends a freeze. */
+	vpmu->lbr.wanted = true;
+	if (vpmu->loaded & VPMU_LBR) {
+		wrmsrl(MSR_CORE_PERF_GLOBAL_OVF_CTRL, GLOBAL_STATUS_LBRS_FROZEN);
+	} else {
+		vpmu_put(vcpu);
+		vcpu_to_pmu(vcpu)->global_status &= ~GLOBAL_STATUS_LBRS_FROZEN;
+	}
+	return true;
+}

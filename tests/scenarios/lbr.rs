@@ -1,0 +1,66 @@
+//! Last branch records.
+
+use crate::harness::Host::{Intel, Skidding};
+
+#[test]
+#[ignore = "needs the lab"]
+fn records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm() {
+    Intel.selftest("lbr/");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn perf_records_branches_in_the_guest_while_the_host_records_its_own() {
+    let guest = Intel.succeed(
+        "perf record -o /dev/null --quiet --no-buildid --no-bpf-event -a -b -e cycles -c 10000000 -- \
+         vmm-passthrough --kernel vmlinux --pmu mode=direct,lbr=on --copy call_tree --copy /usr/bin/perf --copy /bin/sed \
+         --copy /bin/tr --copy /bin/cut --copy /bin/sort --copy /bin/uniq -- ./profile_branches",
+    );
+    let records = |pair: &str| -> u64 {
+        let line = guest.stdout.lines().find_map(|line| line.trim().strip_suffix(pair));
+        line.expect(pair).trim().parse().unwrap()
+    };
+    // Each function is one loop, and a unit of work is worth about two samples.
+    for (function, units) in [("a", 2), ("aa", 1), ("b", 1), ("bb", 2), ("bbb", 1), ("c", 3)] {
+        let samples = records(&format!(" {function}/{function}")) / 32;
+        assert!(samples.abs_diff(2 * units) <= 1, "{function}");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn branch_stacks_are_whole_and_cost_direct_no_further_exit() {
+    for (mode, exits_per_pmi) in [("mediated", 3), ("deferred", 3), ("direct", 1), ("trusted", 0)] {
+        let guest =
+            Intel.succeed(&format!("vmm --pmu mode={mode},lbr=on -- ./branch_loop 20000 100 lbr"));
+        assert_eq!(
+            ["samples", "recorded", "foreign"].map(|name| guest.figure(name)),
+            [200, 200 * 32, 0]
+        );
+        assert_eq!(guest.figure("exits") / 200, exits_per_pmi);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn guest_has_no_lbr_unless_it_is_asked_for() {
+    let guest = Intel.run("vmm --pmu-passthrough -- ./branch_loop 20000 100 lbr");
+    assert!(guest.stderr.contains("perf_event_open: Operation not supported"));
+    Intel.refuse("vmm --pmu lbr=on -- true", "its PMU is off", "--pmu-passthrough");
+}
+
+/// The loop alone wraps the stack three times.
+#[test]
+#[ignore = "needs the lab"]
+fn fuzzer_example_gets_exactly_the_edges_that_were_taken() {
+    for host in [Intel, Skidding(30)] {
+        assert_eq!(
+            host.succeed("./branch-coverage FUN").stdout,
+            "input FUN\nharness->parse 1\nleave->done 1\nnot_z->leave 1\nsum_again->sum 99\n"
+        );
+        assert_eq!(
+            host.succeed("./branch-coverage").stdout,
+            "input FUZ\nbug->leave 1\ncall_bug->bug 1\nharness->parse 1\nleave->done 1\nsum_again->sum 99\n"
+        );
+    }
+}

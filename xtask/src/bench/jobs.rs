@@ -1,0 +1,183 @@
+//! What is run, and where.
+
+use crate::comparison::{HostCommand, Site};
+
+pub const BARE: &str = "bare host";
+pub const STOCK: &str = "stock KVM";
+pub const STOCK_OFF: &str = "stock KVM, off";
+/// The guests that have a PMU, by their column. But for the first, that is the mode's name.
+pub const GUESTS: [&str; 5] = [STOCK, "mediated", "deferred", "direct", "trusted"];
+
+/// The highest, the middle and the lowest of the paper's, in hertz.
+pub const FREQUENCIES: [u64; 3] = [10_000, 8_000, 6_000];
+const PERFS_DEFAULT_FREQUENCY: u64 = 4_000;
+const PAPERS_TURNS: u64 = 100_000_000;
+
+/// The job whose samples are three times as large, and so fill the buffer within a time slice.
+pub const LARGE_SAMPLES: &str = "alone, with registers";
+
+/// The numbers of PMIs in 100,000 branches.
+pub const PMI_COUNTS: [u64; 4] = [0, 10, 100, 1000];
+/// As many samples with their branches as `branch_loop` has room for.
+pub const LBR_PMIS: u64 = 600;
+
+/// How far `call_tree` and its sampling depart from the paper's, for the lab's sake.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    work_divisor: u64,
+    frequency_factor: u64,
+}
+
+impl Scale {
+    pub fn of(site: Site) -> Self {
+        match site {
+            Site::Lab => Self { work_divisor: 40, frequency_factor: 10 },
+            Site::RealHost => Self { work_divisor: 1, frequency_factor: 1 },
+        }
+    }
+
+    pub fn turns(self) -> u64 {
+        PAPERS_TURNS / self.work_divisor
+    }
+
+    pub fn frequency(self, papers: u64) -> u64 {
+        papers * self.frequency_factor
+    }
+
+    pub fn note(self) -> String {
+        let Self { work_divisor, frequency_factor } = self;
+        format!(
+            "Tables III, IV, VIII and IX run 1/{work_divisor} of the paper's work, at {frequency_factor} times its frequencies."
+        )
+    }
+}
+
+pub struct Job {
+    pub name: &'static str,
+    pub column: &'static str,
+    pub command: HostCommand,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Group {
+    /// Table I: single MSR accesses and exits; and 1 to 8 VMs on one CPU
+    Operations,
+    /// Table II: a loop with 0 to 1,000 PMIs
+    Sampling,
+    /// Tables III and IV: perf record on a known call tree
+    Profile,
+    /// Tables VIII and IX, for one VM: lost samples
+    Loss,
+    /// The same beside a second VM, and on the host beside a VM
+    Neighbours,
+    /// Sampling with branch records
+    Lbr,
+    /// Guest scope against domain scope
+    Scope,
+}
+
+fn mode_of(column: &str) -> &str {
+    if column == STOCK { "emulated" } else { column }
+}
+
+/// On a real host everything shares the last CPU, as it shares the lab's only one.
+fn pinned(command: HostCommand) -> HostCommand {
+    let text = format!("taskset -pc $(($(nproc --all) - 1)) $$ > /dev/null; {}", command.text);
+    HostCommand { text, ..command }
+}
+
+impl Group {
+    pub fn jobs(self, site: Site, scale: Scale) -> Vec<Job> {
+        let job = |name, column, command| Job { name, column, command: pinned(command) };
+        let in_guest = |column, more: &str, workload: &str| {
+            site.in_guest(&format!("--pmu mode={}{more}", mode_of(column)), workload)
+        };
+        let everywhere = |name, more: &str, workload: String| {
+            let guests = GUESTS.map(|column| job(name, column, in_guest(column, more, &workload)));
+            [job(name, BARE, HostCommand::bare(&workload))].into_iter().chain(guests).collect()
+        };
+        let lose_samples = |options: &str, frequencies: &[u64]| {
+            let scaled = frequencies.iter().map(|&hertz| format!(" {}", scale.frequency(hertz)));
+            format!("./lose_samples {} \"{options}\"{}", scale.turns(), scaled.collect::<String>())
+        };
+
+        match self {
+            Self::Operations => (GUESTS.into_iter().map(|column| (column, mode_of(column))))
+                .chain([(STOCK_OFF, "off"), ("off", "off")])
+                .map(|(column, mode)| {
+                    let text = format!("./microbench {mode}");
+                    job(
+                        "operations",
+                        column,
+                        HostCommand { stock: column.starts_with(STOCK), text },
+                    )
+                })
+                .collect(),
+            Self::Sampling => {
+                let runs = PMI_COUNTS.map(|pmis| {
+                    let period = 100_000_u64.checked_div(pmis).unwrap_or(200_000);
+                    format!("echo {pmis} $(./branch_loop 100000 {period})")
+                });
+                everywhere("sampling", "", runs.join("; "))
+            }
+            Self::Profile => {
+                let frequency = scale.frequency(PERFS_DEFAULT_FREQUENCY);
+                everywhere(
+                    "profile",
+                    "",
+                    format!("./profile_call_graph {} {frequency}", scale.turns()),
+                )
+            }
+            Self::Loss => {
+                let jobs: [Vec<_>; 2] = [("alone", "-m 4"), (LARGE_SAMPLES, "-m 4 --user-regs")]
+                    .map(|(name, options)| {
+                        everywhere(name, "", lose_samples(options, &FREQUENCIES))
+                    });
+                jobs.into_iter().flatten().collect()
+            }
+            Self::Neighbours => {
+                let workload = lose_samples("-m 64", &[FREQUENCIES[0], FREQUENCIES[2]]);
+                let beside = |column, measured: &str| {
+                    let neighbour = in_guest(column, "", &endless_profile(scale));
+                    HostCommand { text: meanwhile(&neighbour.text, measured), ..neighbour }
+                };
+                let jobs = GUESTS.map(|column| {
+                    [
+                        job(
+                            "beside a VM",
+                            column,
+                            beside(column, &in_guest(column, "", &workload).text),
+                        ),
+                        job("host beside a VM", column, beside(column, &workload)),
+                    ]
+                });
+                jobs.into_iter().flatten().collect()
+            }
+            Self::Lbr => {
+                let run = format!("./branch_loop {} 100", 100 * LBR_PMIS);
+                everywhere("lbr", ",lbr=on", format!("echo plain $({run}); echo lbr $({run} lbr)"))
+            }
+            Self::Scope => [("guest", ",scope=guest"), ("domain", ",scope=domain")]
+                .map(|(column, more)| {
+                    job("scope", column, in_guest("direct", more, "./io_or_compute"))
+                })
+                .into(),
+        }
+    }
+}
+
+/// It prints a line once it is sampling.
+fn endless_profile(scale: Scale) -> String {
+    let frequency = scale.frequency(FREQUENCIES[0]);
+    format!(
+        "perf record -o /dev/null --quiet --no-buildid --no-bpf-event -g -e cycles:u -F {frequency} \
+         -- sh -c \"echo; exec ./call_tree 1000000000000\""
+    )
+}
+
+fn meanwhile(background: &str, measured: &str) -> String {
+    format!(
+        "mkfifo ready; {background} > ready & read -r _ < ready && {measured}; \
+         status=$?; kill $!; wait; rm ready; exit $status"
+    )
+}

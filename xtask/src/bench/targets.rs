@@ -1,0 +1,75 @@
+//! The figures that the project holds itself to in the lab.
+
+use super::jobs::{BARE, FREQUENCIES, GUESTS, LARGE_SAMPLES, STOCK, STOCK_OFF, Scale};
+use super::results::Results;
+use super::table::Table;
+use super::tables::{TRUE_SHARES, against_bare, per_pmi};
+
+fn worst(figures: impl IntoIterator<Item = Option<f64>>) -> Option<f64> {
+    figures.into_iter().try_fold(0.0, |worst: f64, figure| Some(worst.max(figure?)))
+}
+
+pub fn table(results: &Results, scale: Scale) -> Table {
+    let mut table = Table::new("targets", "Targets", &["measured", "at most"]).of_mixed_units();
+    let mut add = |name: &str, measured: Option<f64>, limit: f64| {
+        // As shown: a stray exit in a thousand PMIs is no miss.
+        let missed =
+            measured.is_some_and(|measured| (100.0 * measured).round() > (100.0 * limit).round());
+        let name = format!("{name}{}", if missed { " (MISSED)" } else { "" });
+        table.add_row(name, 2, |column| {
+            measured.map(|measured| if column == "measured" { measured } else { limit })
+        });
+    };
+    let operation = |column, label, name| results.get("operations", column, label, name);
+    let ratio = |column, baseline, label| {
+        Some(operation(column, label, "ticks")? / operation(baseline, label, "ticks")?)
+    };
+    let [_, _, deferring @ ..] = GUESTS;
+
+    for (mode, exits) in [("mediated", 2.0), ("deferred", 2.0), ("direct", 1.0), ("trusted", 0.0)] {
+        add(&format!("exits per PMI, {mode}"), per_pmi(results, mode, "exits"), exits);
+    }
+    let accesses = |label| worst(deferring.map(|mode| operation(mode, label, "msr_accesses")));
+    add("MSR accesses on an exit that emulates nothing", accesses("fault"), 1.0);
+    add(
+        "the same with no counter running",
+        worst(["fault_no_counter", "fault_counter_stopped"].map(accesses)),
+        0.0,
+    );
+    for (mode, limit) in [("deferred", 2.5), ("direct", 1.35), ("trusted", 1.05)] {
+        add(
+            &format!("ticks for 1,000 PMIs / bare host, {mode}"),
+            against_bare(results, mode),
+            limit,
+        );
+    }
+    for mode in deferring {
+        let ratios =
+            ["cpuid", "cpuid_no_counter", "cpuid_counted"].map(|label| ratio(mode, STOCK, label));
+        add(&format!("CPUID exit / stock KVM, at worst, {mode}"), worst(ratios), 1.0);
+    }
+    add("CPUID exit / stock KVM, both with the PMU off", ratio("off", STOCK_OFF, "cpuid"), 0.99);
+
+    let error = |mode| {
+        worst(TRUE_SHARES.map(|(function, truth)| {
+            Some((results.get("profile", mode, "share", function)? - truth).abs())
+        }))
+    };
+    add("worst error of a share, in points", worst(deferring.map(error)), 0.5);
+
+    let lost = |column| -> Option<f64> {
+        FREQUENCIES
+            .iter()
+            .map(|&hertz| {
+                results.get(LARGE_SAMPLES, column, &scale.frequency(hertz).to_string(), "lost")
+            })
+            .sum()
+    };
+    let where_stock_loses = lost(STOCK).filter(|&lost| lost > 0.0);
+    add(
+        "samples lost / bare host, direct",
+        where_stock_loses.and_then(|_| Some(lost("direct")? / lost(BARE)?)),
+        1.2,
+    );
+    table
+}

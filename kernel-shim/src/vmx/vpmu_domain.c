@@ -128,7 +128,7 @@ int vpmu_follow_thread(struct kvm_vcpu *vcpu)
 	if (!follower || follower == READ_ONCE(vpmu->domain.follower))
 		return 0;
 
-	guard(raw_spinlock_irqsave)(&links_lock);
+	raw_spin_lock_irq(&links_lock);
 	loaded = this_cpu_read(vpmu_loaded_vcpu);
 	if (loaded)
 		vpmu_put(loaded);
@@ -141,6 +141,7 @@ int vpmu_follow_thread(struct kvm_vcpu *vcpu)
 		vpmu->domain.follower = follower;
 		follower->vcpu = vcpu;
 	}
+	raw_spin_unlock_irq(&links_lock);
 	return 0;
 }
 

@@ -377,9 +377,10 @@ bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc)
 	struct kvm_lapic *local_apic = vcpu->arch.apic;
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	u32 *guest_lvtpc = local_apic->regs + APIC_LVTPC;
+	bool wants_direct = vpmu->mode >= KVM_VPMU_MODE_DIRECT;
 
 	if (lvtpc != (*guest_lvtpc & ~APIC_LVT_MASKED) || !apic_x2apic_mode(local_apic) ||
-	    !local_apic->sw_enabled || vpmu->direct != (vpmu->mode >= KVM_VPMU_MODE_DIRECT))
+	    !local_apic->sw_enabled || vpmu->direct != wants_direct)
 		return false;
 
 	notice_direct_pmi();

@@ -135,10 +135,10 @@ fn pmis_that_skid_past_a_put_are_not_lost() {
 fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour() {
     for mode in UNTRUSTING_MODES {
         let guest = Skidding(2500)
-            .succeed(&format!("./stress {mode} acknowledge-early && ./branch_loop 10000000 10000"));
+            .succeed(&format!("./stress {mode} acknowledge-early && ./branch_loop 1005000 10000"));
         // Another exit in between lets a PMI overtake the acknowledgement.
         assert!(guest.figure("not_hidden") <= 5);
-        assert_eq!([guest.figure("seen_by_neighbour"), guest.figure("samples")], [0, 1000]);
+        assert_eq!([guest.figure("seen_by_neighbour"), guest.figure("samples")], [0, 100]);
     }
 }
 

@@ -243,6 +243,7 @@ void vpmu_vm_destroy(struct kvm *kvm)
 	struct kvm_vcpu *vcpu;
 	unsigned long i;
 
+	/* Some releases of 6.12 free the vCPUs before this, and some after. */
 	kvm_for_each_vcpu(i, vcpu, kvm)
 		vpmu_leave_thread(vcpu);
 	if (to_vpmu_vm(kvm)->holds_pmu)
@@ -277,6 +278,7 @@ void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 
 void vpmu_vcpu_free(struct kvm_vcpu *vcpu)
 {
+	vpmu_leave_thread(vcpu);
 	irq_work_sync(&to_vpmu(vcpu)->kick);
 }
 

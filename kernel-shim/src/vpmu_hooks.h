@@ -19,6 +19,7 @@ struct kvm_vpmu_ops {
 	int (*get_stats_fd)(struct kvm_vcpu *vcpu);
 	int (*request_replay)(struct kvm_vcpu *vcpu);
 	bool (*host_allows)(struct kvm_pmc *pmc);
+	void (*settle_pmi)(struct kvm_vcpu *vcpu);
 
 	/* These do nothing, and return false, unless the shim runs the vCPU. */
 	void (*prepare_access)(struct kvm_vcpu *vcpu, u32 msr);

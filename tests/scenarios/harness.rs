@@ -28,6 +28,7 @@ impl Host {
         let mut config = Config { copy: build::guest_programs().unwrap(), ..Config::default() };
         let programs = build::Programs::build().unwrap();
         config.copy.extend([programs.stress, programs.microbench, programs.branch_coverage]);
+        config.copy.extend([build::embedding_example().unwrap(), "/usr/bin/curl".into()]);
         config.checked = std::env::var_os("LAB_CHECKED").is_some();
         config.timeout = Duration::from_secs(if config.checked { 900 } else { 300 });
         match self {
@@ -39,7 +40,7 @@ impl Host {
             Self::StockIntel => config.stock = true,
             Self::Amd => {
                 config.vendor = Vendor::Amd;
-                config.copy.push(build::cloud_kernel().unwrap());
+                config.copy.extend(build::cloud_kernel().unwrap());
             }
         }
         config
@@ -114,6 +115,21 @@ pub fn run_on(machine: &mut Machine, command: &str) -> Outcome {
 pub fn with_parameter(name: &str, value: &str) -> String {
     let file = format!("/sys/module/kvm_intel/parameters/vpmu_{name}");
     format!("trap \"echo $(cat {file}) > {file}\" EXIT; echo {value} > {file}")
+}
+
+/// Shell commands that start a VMM with the API in a new folder, and run a session beside it. The
+/// session has `api`, the VMM's ID in `$vmm`, and its standard output in the pipe `output`.
+///
+/// `start_vmm OPTIONS` starts the next. The VMM yields to the session, so that the guest gets on
+/// only while that waits.
+pub fn with_api(options: &str, session: &str) -> String {
+    format!(
+        "PATH=$PATH:/lab/run; cd $(mktemp -d); mkfifo output; exec 9<> output
+         start_vmm() {{ nice -n 19 vmm-passthrough --api-socket path=api.sock \"$@\" > output & vmm=$!; wait_for test -S api.sock; }}
+         trap 'kill $vmm 2> /dev/null; wait; rm -r $PWD' EXIT
+         start_vmm {options}
+         {session}"
+    )
 }
 
 /// The modes that give a guest the real counters without trusting it.

@@ -3,11 +3,14 @@
 //! They are marked ignored because they install packages and build a kernel. `cargo xtask test`
 //! runs them.
 
+mod api;
 mod bad_input;
 mod boot;
 mod command;
 mod console;
+mod devices;
 mod doctor;
+mod embedding;
 mod harness;
 mod lab_itself;
 mod lbr;
@@ -17,4 +20,5 @@ mod sampling;
 mod scope;
 mod sharing;
 mod slow;
+mod snapshots;
 mod unmodified;

@@ -2,6 +2,7 @@
 //!
 //! `stress MODE BEHAVIOUR [SEED]` prints what came of it as `name=value` pairs.
 
+mod embedder;
 mod fuzz;
 
 use std::cell::OnceCell;
@@ -150,6 +151,8 @@ fn main() -> Result<()> {
         "acknowledge-early" => acknowledge_early(mode),
         "spin" => spin(mode),
         "change-mode" => change_mode(mode),
+        "misorder" => embedder::misorder(mode),
+        "show-pmi" => embedder::show_pmi(mode),
         "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),
         other => bail!("no behaviour is called {other}"),
     }

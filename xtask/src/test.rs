@@ -3,11 +3,12 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use lab::build::{self, Kernel, cargo};
+use lab::build::{self, Kernel, cargo, cargo_for_embedding_example};
 
 use crate::generate;
 
-const SHIM_SCENARIOS: [&str; 5] = ["lbr::", "safeguards::", "sampling::", "scope::", "sharing::"];
+const SHIM_SCENARIOS: [&str; 6] =
+    ["lbr::", "safeguards::", "sampling::", "scope::", "sharing::", "snapshots::pmu"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,6 +45,8 @@ fn lint(kernel: &Kernel) -> Result<()> {
             .args(["doc", "--workspace", "--no-deps", "--lib"])
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
+    check(cargo_for_embedding_example("fmt").arg("--check"))?;
+    check(cargo_for_embedding_example("clippy").args(["--locked", "--", "--deny", "warnings"]))?;
     build::lint_shim(kernel)
 }
 
@@ -56,6 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     build::cloud_kernel()?;
     build::guest_programs()?;
     build::Programs::build()?;
+    build::embedding_example()?;
 
     if args.lint {
         lint(&kernel)?;

@@ -1,23 +1,19 @@
-//! What to run, and the limits on it.
+//! What to run.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use vpmu_core::{EventFilter, Mode, Request, Scope};
 
-use crate::error::{Error, Result};
-
-/// The MADT's 8-bit entries must hold every APIC ID, and 0xFF is the broadcast.
-const MAX_CPUS: u32 = 254;
-const MAX_MEMORY: u64 = 1 << 40;
-const PAGE_SIZE: u64 = 4096;
+use crate::error::Error;
 
 /// A VM.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// A bzImage or an ELF kernel. Without one, the host's own is taken, or else the demo's.
+    /// A bzImage, an ELF or a Multiboot kernel. Without one, the host's own is taken, or else the demo's.
     pub kernel: Option<PathBuf>,
     /// An initramfs. With a command, the packed files are unpacked over it.
     pub initramfs: Option<PathBuf>,
@@ -29,6 +25,14 @@ pub struct Config {
     pub affinity: BTreeMap<u32, Vec<usize>>,
     /// Guest memory in bytes: whole pages, and at most 1 TiB.
     pub memory: u64,
+    /// Disks, which Linux calls `vda`, `vdb` and so on.
+    pub disks: Vec<Disk>,
+    /// Network cards.
+    pub nets: Vec<Net>,
+    /// The source of a virtio random number generator.
+    pub rng: Option<PathBuf>,
+    /// Whether the guest has the ports that kvm-unit-tests expects.
+    pub test_devices: bool,
     /// Where the console goes. The default is the terminal, or nowhere if there is a command.
     pub serial: Option<Serial>,
     /// The guest's PMU.
@@ -43,6 +47,84 @@ pub struct Config {
     pub stats: Option<PathBuf>,
     /// A host program to run in the guest.
     pub command: Option<Command>,
+    /// A snapshot to start from. It decides the guest's memory, vCPUs and devices.
+    pub restore: Option<Restore>,
+    /// Where to serve the REST API. With nothing to boot, the VMM waits there for a restore.
+    pub api_socket: Option<PathBuf>,
+    /// What the VMM's own threads may ask of the kernel.
+    pub seccomp: Seccomp,
+    /// Whether the calling thread is filtered too. Nothing can undo that.
+    pub seccomp_on_caller: bool,
+}
+
+/// A disk on a raw image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Disk {
+    /// A file or a block device.
+    pub path: PathBuf,
+    /// Whether writes fail.
+    pub readonly: bool,
+}
+
+impl Disk {
+    /// A disk that can be written.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), readonly: false }
+    }
+}
+
+/// A network card.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Net {
+    /// The host's tap interface.
+    pub tap: String,
+    /// The guest's address.
+    pub mac: Option<[u8; 6]>,
+}
+
+impl Net {
+    /// A card whose address the guest makes up.
+    pub fn new(tap: impl Into<String>) -> Self {
+        Self { tap: tap.into(), mac: None }
+    }
+}
+
+/// A snapshot to start from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Restore {
+    /// The folder that it was saved to.
+    pub folder: PathBuf,
+    /// Whether the guest runs at once. Without an API it does so in any case.
+    pub resume: bool,
+    /// Another PMU mode than it was saved in.
+    pub pmu: Option<Request>,
+}
+
+impl Restore {
+    /// Paused, and in the mode that it was saved in.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), resume: false, pmu: None }
+    }
+
+    /// Likewise, from a `file://` URL.
+    pub fn from_url(url: &str) -> Result<Self, Error> {
+        crate::snapshot::folder_of_url(url).map(Self::new)
+    }
+}
+
+/// What becomes of a system call that a thread has no need of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seccomp {
+    /// It ends the process, with a message.
+    On,
+    /// The kernel logs it, and lets it pass.
+    Log,
+    /// There are no filters.
+    Off,
 }
 
 /// Where the guest's serial console goes.
@@ -98,6 +180,10 @@ impl Default for Config {
             cpus: 1,
             affinity: BTreeMap::new(),
             memory: 512 << 20,
+            disks: Vec::new(),
+            nets: Vec::new(),
+            rng: None,
+            test_devices: false,
             serial: None,
             pmu: Request::Exactly(Mode::Off),
             pmu_scope: Scope::Guest,
@@ -105,45 +191,31 @@ impl Default for Config {
             pmu_filter: None,
             stats: None,
             command: None,
+            restore: None,
+            api_socket: None,
+            seccomp: Seccomp::On,
+            seccomp_on_caller: false,
         }
     }
 }
 
 impl Config {
-    pub(crate) fn validate(&self) -> Result<()> {
-        if !(1..=MAX_CPUS).contains(&self.cpus) {
-            return Err(Error::new(format!("a guest cannot have {} vCPUs", self.cpus))
-                .try_this(format!("--cpus boot=N, with N from 1 to {MAX_CPUS}")));
-        }
-        if let Some(vcpu) = self.affinity.keys().find(|&&vcpu| vcpu >= self.cpus) {
-            return Err(Error::new(format!(
-                "the affinity names vCPU {vcpu}, and the last is {}",
-                self.cpus - 1
-            ))
-            .try_this("count vCPUs from 0, or raise boot="));
-        }
-        if self.pmu_filter.is_some() && self.pmu == Request::Exactly(Mode::Off) {
-            return Err(Error::new("there are no events to filter, as the guest has no PMU")
-                .try_this("add --pmu-passthrough, or a mode="));
-        }
-        if self.memory > MAX_MEMORY {
-            return Err(Error::new("a guest cannot have more than 1 TiB of memory")
-                .try_this("a smaller --memory size="));
-        }
-        if self.memory == 0 || !self.memory.is_multiple_of(PAGE_SIZE) {
-            return Err(Error::new(format!(
-                "{} bytes of memory are not a whole number of 4 KiB pages",
-                self.memory
-            ))
-            .try_this("a size with a unit, such as --memory size=512M"));
-        }
-        Ok(())
+    /// Whether anything is given that only a guest that boots could use.
+    pub(crate) fn describes_a_boot(&self) -> bool {
+        self.kernel.is_some()
+            || self.initramfs.is_some()
+            || self.command.is_some()
+            || !self.cmdline.is_empty()
+            || !self.disks.is_empty()
+            || !self.nets.is_empty()
+            || self.rng.is_some()
+            || self.test_devices
     }
 
-    pub(crate) fn console(&self) -> &Serial {
-        match (&self.serial, &self.command) {
-            (None, None) => &Serial::Tty,
-            (None | Some(Serial::Off), Some(_)) => &Serial::Null,
+    pub(crate) fn console(&self, has_command: bool) -> &Serial {
+        match (&self.serial, has_command) {
+            (None, false) => &Serial::Tty,
+            (None | Some(Serial::Off), true) => &Serial::Null,
             (Some(serial), _) => serial,
         }
     }

@@ -38,7 +38,11 @@ impl Place {
                 set_field(&mut leaf.edx, 28, 28, (self.cpus > 1).into());
                 // KVM emulates the timer on any host, but older versions leave its bit to us.
                 leaf.ecx |= TSC_DEADLINE_TIMER | HYPERVISOR;
+                // VMX. A snapshot holds no nested guest, and passthrough follows none.
+                set_field(&mut leaf.ecx, 5, 5, 0);
             }
+            // SVM, likewise.
+            0x8000_0001 => set_field(&mut leaf.ecx, 2, 2, 0),
             // Intel's and AMD's caches: only the last level is shared.
             4 | 0x8000_001d if is_cache => {
                 set_field(

@@ -17,9 +17,10 @@ pub enum Ending {
     PoweredOff,
     /// The guest asked for a reboot. It is not started again.
     Rebooted,
-    /// The command ended with this status, which is 128 plus the signal if one killed it.
+    /// The command ended with this status, which is 128 plus the signal if one killed it. Or the
+    /// guest gave it through the test devices.
     Exited(u8),
-    /// The user typed the escape sequence.
+    /// The user typed the escape sequence, or ended the VM through the API.
     Quit,
     /// The VMM got this signal.
     Signalled(u8),
@@ -41,6 +42,8 @@ impl Ending {
 pub(crate) enum Stop {
     Ended(Ending),
     Failed(Error),
+    /// Through the API.
+    ShutDown,
     Reset,
     TripleFault,
     /// Every vCPU sleeps with interrupts off.
@@ -50,6 +53,7 @@ pub(crate) enum Stop {
 }
 
 /// What the guest left behind that explains a stop.
+#[derive(Default)]
 pub(crate) struct Evidence {
     pub console: String,
     /// Linux recorded that it reset because of a panic.
@@ -79,6 +83,7 @@ impl Stop {
                 "let the command exit by itself",
             ),
             Self::Ended(ending) => Ok(ending),
+            Self::ShutDown => Ok(Ending::Quit),
             Self::Reset => Ok(Ending::Rebooted),
             Self::TripleFault => failure(
                 "triple-faulted",
@@ -103,7 +108,7 @@ fn panic_error(console: &str) -> Error {
         return Error::new("the guest's kernel panicked").try_this(SEE_THE_CONSOLE);
     };
     let remedy = if cause.contains("root fs") || cause.contains("init found") {
-        "give it something to run: --initramfs FILE, or -- COMMAND"
+        "give it something to run: --initramfs FILE, a --disk and root= in --cmdline, or -- COMMAND"
     } else if cause.contains("memory") {
         "a larger --memory size="
     } else {

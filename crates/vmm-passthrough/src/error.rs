@@ -6,7 +6,7 @@ use std::fmt;
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 /// The status of a VMM that failed by itself, as with `env`, `timeout` and `docker run`.
-const OWN_FAILURE: u8 = 125;
+pub(crate) const OWN_FAILURE: u8 = 125;
 
 /// Why a VM could not start or went wrong. It displays as one line with all of its causes.
 #[derive(Debug)]

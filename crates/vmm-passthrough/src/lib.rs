@@ -17,6 +17,7 @@
 //!
 //! To add passthrough to another VMM, use [`vpmu_core`] alone.
 
+mod api;
 mod boot;
 mod command;
 mod config;
@@ -25,15 +26,21 @@ mod devices;
 mod doctor;
 mod ending;
 mod error;
+mod hardware;
 mod launch;
+mod machine;
+mod seccomp;
+mod signals;
 mod sink;
+mod snapshot;
 mod supervisor;
 mod terminal;
+mod threads;
 mod vcpu;
 mod vm;
 
 pub use command::serve_as_guest_init;
-pub use config::{Command, Config, Serial};
+pub use config::{Command, Config, Disk, Net, Restore, Seccomp, Serial};
 pub use doctor::Diagnosis;
 pub use ending::Ending;
 pub use error::Error;

@@ -1,28 +1,50 @@
 //! The threads that run vCPUs.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use vpmu_core::VcpuPmu;
 use x86::bits64::rflags::RFlags;
 
-use crate::devices::{Devices, NOTHING_THERE};
+use crate::devices::Devices;
 use crate::ending::{Ending, Finish, Stop};
 use crate::error::{Context, Error, Remedy, Result};
+use crate::seccomp::Filter;
+use crate::threads;
 
-const KICK_INTERVAL: Duration = Duration::from_micros(200);
+const KICK_INTERVAL: Duration = Duration::from_micros(500);
+/// A vCPU takes no orders while it waits for the reader of its output.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What only a vCPU's own thread touches.
+pub struct Vcpu {
+    pub index: u32,
+    pub fd: VcpuFd,
+    pub pmu: VcpuPmu,
+    pub paused: bool,
+}
+
+type Order = Box<dyn FnOnce(&mut Vcpu) + Send>;
+
+#[derive(Default)]
+struct Flags {
+    has_orders: AtomicBool,
+    /// At its last kick, only an NMI or an INIT could have woken it.
+    dormant: AtomicBool,
+}
 
 struct Thread {
     handle: JoinHandle<()>,
-    /// At its last kick, only an NMI or an INIT could have woken it.
-    dormant: Arc<AtomicBool>,
+    orders: Sender<Order>,
+    flags: Arc<Flags>,
 }
 
 /// The running vCPUs. Dropping this stops them.
@@ -42,41 +64,74 @@ impl Vcpus {
 
     pub fn start(
         &mut self,
-        mut vcpu: VcpuFd,
+        vcpu: Vcpu,
         host_cpus: Option<Vec<usize>>,
         devices: &Arc<Devices>,
+        filter: &Filter,
     ) -> Result<()> {
-        let dormant = Arc::new(AtomicBool::new(false));
-        let (devices, finish, report) = (devices.clone(), self.finish.clone(), dormant.clone());
-        let body = move || {
-            let stop =
-                catch_unwind(AssertUnwindSafe(|| match host_cpus.as_deref().map_or(Ok(()), pin) {
-                    Ok(()) => run(&mut vcpu, &devices, &finish, &report),
-                    Err(error) => Some(Stop::Failed(error)),
-                }));
-            let bug = |_| {
-                Some(Stop::Failed(
-                    Error::new("a vCPU's thread panicked").try_this("report this as a bug"),
-                ))
-            };
-            if let Some(stop) = stop.unwrap_or_else(bug) {
-                finish.reach(stop);
-            }
-        };
-        let name = format!("vcpu{}", self.threads.len());
-        let handle =
-            thread::Builder::new().name(name).spawn(body).cannot("start a vCPU's thread")?;
-        self.threads.push(Thread { handle, dormant });
+        let ((orders, inbox), flags) = (mpsc::channel(), Arc::<Flags>::default());
+        let (devices, filter, own_flags) = (devices.clone(), filter.clone(), flags.clone());
+        let handle = threads::spawn(format!("vcpu{}", vcpu.index), &self.finish, move |finish| {
+            host_cpus.as_deref().map_or(Ok(()), pin)?;
+            filter.apply()?;
+            run(vcpu, &devices, finish, &inbox, &own_flags)
+        })?;
+        self.threads.push(Thread { handle, orders, flags });
         Ok(())
+    }
+
+    fn send(&self, order: impl Fn() -> Order) {
+        for thread in &self.threads {
+            // It fails only if the thread has ended, which ends the VM.
+            let _ = thread.orders.send(order());
+            thread.flags.has_orders.store(true, SeqCst);
+        }
+    }
+
+    pub fn resume(&self) {
+        self.send(|| Box::new(|vcpu| vcpu.paused = false));
+    }
+
+    /// Has each vCPU's thread do some work between two instructions, and returns the results in order.
+    pub fn each<T: Send + 'static>(
+        &self,
+        work: impl Fn(&mut Vcpu) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let ((report, reports), work) = (mpsc::channel(), Arc::new(work));
+        self.send(|| {
+            let (report, work) = (report.clone(), work.clone());
+            Box::new(move |vcpu| drop(report.send((vcpu.index, work(vcpu)))))
+        });
+        drop(report);
+
+        let (started, mut results) = (Instant::now(), Vec::new());
+        while results.len() < self.threads.len() {
+            // Again and again, as a signal that lands just before KVM_RUN does not interrupt it.
+            self.threads
+                .iter()
+                .filter(|thread| thread.flags.has_orders.load(SeqCst))
+                .for_each(Thread::kick);
+            match reports.recv_timeout(KICK_INTERVAL) {
+                Ok(result) => results.push(result),
+                Err(RecvTimeoutError::Timeout) if started.elapsed() < PATIENCE => {}
+                Err(RecvTimeoutError::Timeout) => {
+                    return Err(Error::new("a vCPU does not answer")
+                        .try_this("read the guest's output, for which it may be waiting"));
+                }
+                Err(RecvTimeoutError::Disconnected) => return Err(Error::new("the VM has ended")),
+            }
+        }
+        results.sort_by_key(|(index, _)| *index);
+        results.into_iter().map(|(_, result)| result).collect()
     }
 
     /// Whether every vCPU was dormant at the last [survey](Self::survey).
     pub fn all_dormant(&self) -> bool {
-        self.threads.iter().all(|thread| thread.dormant.load(Relaxed))
+        self.threads.iter().all(|thread| thread.flags.dormant.load(SeqCst))
     }
 
     pub fn forget_survey(&self) {
-        self.threads.iter().for_each(|thread| thread.dormant.store(false, Relaxed));
+        self.threads.iter().for_each(|thread| thread.flags.dormant.store(false, SeqCst));
     }
 
     /// Has each vCPU look at its own state, soon.
@@ -95,6 +150,7 @@ impl Thread {
 impl Drop for Vcpus {
     fn drop(&mut self) {
         self.finish.reach(Stop::Ended(Ending::Quit));
+        self.resume();
         // Again and again, as a signal that lands just before a blocking call does not interrupt it.
         while self.threads.iter().any(|thread| !thread.handle.is_finished()) {
             self.threads.iter().for_each(Thread::kick);
@@ -117,43 +173,61 @@ fn pin(host_cpus: &[usize]) -> Result<()> {
 
 /// Returns `None` if something else ended the VM.
 fn run(
-    vcpu: &mut VcpuFd,
+    mut vcpu: Vcpu,
     devices: &Devices,
     finish: &Finish,
-    dormant: &AtomicBool,
-) -> Option<Stop> {
+    inbox: &Receiver<Order>,
+    flags: &Flags,
+) -> Result<Option<Stop>> {
     let failure = |what: String| {
         Error::new(what).try_this("see dmesg, and check the host with `vmm-passthrough doctor`")
     };
+    obey(&mut vcpu, inbox, flags);
     while !finish.is_reached() {
-        match vcpu.run() {
+        // An access to a device is complete only once KVM_RUN has been called again.
+        let has_orders = flags.has_orders.load(SeqCst);
+        vcpu.fd.set_kvm_immediate_exit(has_orders.into());
+        match vcpu.fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => devices.read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
                 if let Some(stop) = devices.write(port, data) {
-                    return Some(stop);
+                    return Ok(Some(stop));
                 }
             }
-            Ok(VcpuExit::MmioRead(_, data)) => data.fill(NOTHING_THERE),
-            Ok(VcpuExit::MmioWrite(..)) => {}
-            Ok(VcpuExit::Shutdown) => return Some(Stop::TripleFault),
+            Ok(VcpuExit::MmioRead(address, data)) => devices.read_mmio(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => devices.write_mmio(address, data),
+            Ok(VcpuExit::Shutdown) => return Ok(Some(Stop::TripleFault)),
             Ok(exit) => {
                 let exit = format!("{exit:?}");
-                let address = vcpu.get_regs().map_or(0, |registers| registers.rip);
-                return Some(Stop::Failed(failure(format!(
+                let address = vcpu.fd.get_regs().map_or(0, |registers| registers.rip);
+                return Err(failure(format!(
                     "KVM could not run the guest at {address:#x}: {exit}"
-                ))));
+                )));
             }
-            Err(error) if error.errno() == libc::EINTR => dormant.store(is_dormant(vcpu), Relaxed),
+            Err(error) if error.errno() == libc::EINTR && has_orders => {
+                obey(&mut vcpu, inbox, flags)
+            }
+            Err(error) if error.errno() == libc::EINTR => {
+                flags.dormant.store(is_dormant(&vcpu.fd), SeqCst)
+            }
             // A secondary vCPU has been woken for the first time.
             Err(error) if error.errno() == libc::EAGAIN => {}
-            Err(error) => {
-                return Some(Stop::Failed(failure(format!(
-                    "KVM could not run the guest: {error}"
-                ))));
-            }
+            Err(error) => return Err(failure(format!("KVM could not run the guest: {error}"))),
         }
     }
-    None
+    Ok(None)
+}
+
+/// Returns when no order is left, and the vCPU is not paused.
+fn obey(vcpu: &mut Vcpu, inbox: &Receiver<Order>, flags: &Flags) {
+    loop {
+        flags.has_orders.store(false, SeqCst);
+        let Some(order) = (if vcpu.paused { inbox.recv().ok() } else { inbox.try_recv().ok() })
+        else {
+            return;
+        };
+        order(vcpu);
+    }
 }
 
 fn is_dormant(vcpu: &VcpuFd) -> bool {

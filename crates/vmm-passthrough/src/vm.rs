@@ -2,15 +2,16 @@
 
 use std::io::ErrorKind;
 
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_userspace_memory_region};
+use kvm_bindings::{CpuId, Msrs, kvm_msr_entry, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vpmu_core::{Plan, VmPmu};
 use x86::msr::{IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE};
 
 use crate::boot::layout;
-use crate::cpuid::{self, Place};
 use crate::error::{Context, Remedy, Result};
+use crate::hardware::Hardware;
+use crate::vcpu::Vcpu;
 
 pub fn open_kvm() -> Result<Kvm> {
     let opened = Kvm::new().map_err(std::io::Error::from);
@@ -31,35 +32,30 @@ pub struct Vm {
 }
 
 impl Vm {
-    pub fn new(kvm: &Kvm, plan: &Plan, memory_size: u64) -> Result<Self> {
+    pub fn new(kvm: &Kvm, plan: &Plan, hardware: &Hardware) -> Result<Self> {
         let fd = kvm
             .create_vm()
             .cannot("create a VM")
             .or_try("stop any other hypervisor, and see dmesg")?;
         fd.set_tss_address(layout::KVM_TSS).cannot("place KVM's TSS")?;
         // Before the irqchip, after which each change of memory waits for a grace period.
-        let memory = map_memory(&fd, memory_size).or_try("a smaller --memory size=")?;
+        let memory = map_memory(&fd, hardware.memory).or_try("a smaller --memory size=")?;
         fd.create_irq_chip().cannot("create the interrupt controllers")?;
-        Ok(Self { pmu: plan.enable(&fd)?, fd, memory })
+        let pmu = plan.enable(&fd)?;
+        if let Some(filter) = &hardware.pmu_filter {
+            pmu.set_filter(&fd, filter)?;
+        }
+        Ok(Self { pmu, fd, memory })
     }
 
-    pub fn create_vcpus(&mut self, kvm: &Kvm, cpus: u32) -> Result<Vec<VcpuFd>> {
-        let supported =
-            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
-        let create = |index: u32| {
-            let vcpu = self
-                .fd
-                .create_vcpu(index.into())
-                .cannot(format_args!("create vCPU {index}"))
-                .or_try("fewer --cpus, or a higher `ulimit -n`")?;
-            let leaves = cpuid::for_vcpu(&supported, Place { index, cpus }, &self.pmu)
-                .cannot("build the guest's CPUID")?;
-            vcpu.set_cpuid2(&leaves).cannot("set the guest's CPUID")?;
-            set_firmware_msrs(&vcpu).cannot("set the guest's MSRs")?;
-            self.pmu.add_vcpu(&vcpu)?;
-            Ok(vcpu)
-        };
-        (0..cpus).map(create).collect()
+    /// It is paused.
+    pub fn create_vcpu(&mut self, index: u32, leaves: &CpuId) -> Result<Vcpu> {
+        let fd = (self.fd.create_vcpu(index.into()))
+            .cannot(format_args!("create vCPU {index}"))
+            .or_try("fewer --cpus, or a higher `ulimit -n`")?;
+        fd.set_cpuid2(leaves).cannot("set the guest's CPUID")?;
+        set_firmware_msrs(&fd).cannot("set the guest's MSRs")?;
+        Ok(Vcpu { index, pmu: self.pmu.add_vcpu(&fd)?, fd, paused: true })
     }
 }
 

@@ -5,8 +5,9 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, KVM_PMU_EVENT_ALLOW, KVM_PMU_EVENT_DENY, KVMIO,
-    kvm_enable_cap, kvm_msr_entry, kvm_msrs, kvm_pmu_event_filter,
+    KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, KVM_PMU_EVENT_ALLOW,
+    KVM_PMU_EVENT_DENY, KVMIO, kvm_cpuid_entry2, kvm_cpuid2, kvm_enable_cap, kvm_msr_entry,
+    kvm_msrs, kvm_pmu_event_filter,
 };
 use libc::{c_int, c_ulong};
 use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
@@ -14,14 +15,15 @@ use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_
 use crate::filter::{KvmFilter, MAX_EVENTS};
 use crate::{Mode, Refusal, Scope};
 
-mod numbers {
+pub mod numbers {
     use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
-    use super::{KVMIO, kvm_enable_cap, kvm_msrs, kvm_pmu_event_filter};
+    use super::{KVMIO, kvm_cpuid2, kvm_enable_cap, kvm_msrs, kvm_pmu_event_filter};
 
     ioctl_io_nr!(KVM_CHECK_EXTENSION, KVMIO, 0x03);
     ioctl_iowr_nr!(KVM_GET_MSRS, KVMIO, 0x88, kvm_msrs);
     ioctl_iow_nr!(KVM_SET_MSRS, KVMIO, 0x89, kvm_msrs);
+    ioctl_iowr_nr!(KVM_GET_CPUID2, KVMIO, 0x91, kvm_cpuid2);
     ioctl_iow_nr!(KVM_ENABLE_CAP, KVMIO, 0xa3, kvm_enable_cap);
     ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, kvm_pmu_event_filter);
     ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
@@ -180,11 +182,11 @@ pub fn enable(vm: &impl AsRawFd, mode: Mode, scope: Scope) -> io::Result<u32> {
     }
 }
 
-/// Tells KVM that the VM has no PMU, whatever its CPUID says.
-pub fn disable_pmu(vm: &impl AsRawFd) -> io::Result<()> {
+/// Tells KVM whether the VM has a PMU, whatever its CPUID says. It fails once there is a vCPU.
+pub fn announce_pmu(vm: &impl AsRawFd, present: bool) -> io::Result<()> {
     let request = kvm_enable_cap {
         cap: KVM_CAP_PMU_CAPABILITY,
-        args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+        args: [if present { 0 } else { KVM_PMU_CAP_DISABLE.into() }, 0, 0, 0],
         ..Default::default()
     };
     // SAFETY: KVM only reads `request`, in which this capability has no addresses.
@@ -233,6 +235,18 @@ pub fn read_msr(fd: &impl AsRawFd, index: u32) -> io::Result<Option<u64>> {
 /// Returns whether KVM took the value.
 pub fn write_msr(vcpu: &impl AsRawFd, index: u32, value: u64) -> io::Result<bool> {
     Ok(access_msr(vcpu, numbers::KVM_SET_MSRS(), index, value)?.is_some())
+}
+
+pub fn read_cpuid(vcpu: &impl AsRawFd) -> io::Result<Vec<kvm_cpuid_entry2>> {
+    #[repr(C)]
+    struct WithEntries(kvm_cpuid2, [kvm_cpuid_entry2; KVM_MAX_CPUID_ENTRIES]);
+
+    let nent = KVM_MAX_CPUID_ENTRIES.try_into().expect("it is a few hundred");
+    let header = kvm_cpuid2 { nent, ..Default::default() };
+    let mut cpuid = WithEntries(header, [Default::default(); KVM_MAX_CPUID_ENTRIES]);
+    // SAFETY: KVM writes the header and at most `nent` entries behind it.
+    checked(unsafe { ioctl_with_mut_ref(vcpu, numbers::KVM_GET_CPUID2(), &mut cpuid) })?;
+    Ok(cpuid.1.into_iter().take(cpuid.0.nent as usize).collect())
 }
 
 pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {

@@ -28,6 +28,22 @@ pub enum Error {
         /// Why.
         refusal: Refusal,
     },
+    /// The VMM has made its calls in the wrong order.
+    #[error("cannot {action}: it must come {when}")]
+    #[non_exhaustive]
+    OutOfOrder {
+        /// What was being done.
+        action: &'static str,
+        /// Where it belongs.
+        when: &'static str,
+    },
+    /// A saved PMU cannot be restored on this vCPU.
+    #[error("cannot restore the PMU: {reason}")]
+    #[non_exhaustive]
+    StateDoesNotFit {
+        /// Why.
+        reason: String,
+    },
     /// A call into the kernel failed.
     #[error("cannot {action}")]
     #[non_exhaustive]
@@ -58,7 +74,10 @@ impl Error {
             Self::Refused { mode, refusal } | Self::Unavailable { mode, refusal, .. } => {
                 Some(refusal.remedy(*mode))
             }
-            Self::Kernel { .. } => None,
+            Self::StateDoesNotFit { .. } => {
+                Some("restore it with a PMU, on a host like the one that saved it".into())
+            }
+            Self::OutOfOrder { .. } | Self::Kernel { .. } => None,
         }
     }
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 /// KVM's limit on a filter's length.
 pub(crate) const MAX_EVENTS: usize = 300;
 
@@ -43,7 +45,7 @@ pub enum FilterError {
 }
 
 /// An event: its unit mask and its event select, as `umask << 8 | event`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Event(u16);
 
 impl FromStr for Event {
@@ -67,7 +69,7 @@ impl FromStr for Event {
 
 /// The events that a guest may count. A counter that is set to any other counts nothing, and its
 /// selector still reads back as the guest wrote it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EventFilter {
     allows: bool,
     events: BTreeSet<Event>,

@@ -1,12 +1,16 @@
 //! Puts a plan into effect on a VM.
 
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 
 use x86::msr::IA32_PERF_CAPABILITIES;
 
 use crate::binary_stats::{StatsFile, Totals};
 use crate::host::LBR_FORMAT;
-use crate::{Error, EventFilter, HostPmu, Mode, Plan, Refusal, Scope, Statistics, abi, cpuid};
+use crate::vcpu::Shape;
+use crate::{
+    Error, EventFilter, HostPmu, Mode, Plan, Refusal, Scope, Statistics, VcpuPmu, abi, cpuid,
+};
 
 /// A VM's PMU.
 ///
@@ -36,10 +40,17 @@ impl Plan {
             has_been_emulated: false,
             stats_files: Vec::new(),
         };
+        if pmu.host.kvm_has_pmu {
+            let action = "give the VM its PMU mode";
+            abi::announce_pmu(vm, mode != Mode::Off).map_err(|error| match error.kind() {
+                ErrorKind::InvalidInput => {
+                    Error::OutOfOrder { action, when: "before its first vCPU" }
+                }
+                _ => Error::during(action)(error),
+            })?;
+        }
         if mode != Mode::Off {
             pmu.change_mode(vm, mode)?;
-        } else if pmu.host.kvm_has_pmu {
-            abi::disable_pmu(vm).map_err(Error::during("disable the VM's PMU"))?;
         }
         Ok(pmu)
     }
@@ -81,9 +92,31 @@ impl VmPmu {
     }
 
     /// Takes EAX, EBX, ECX and EDX of an entry from `KVM_GET_SUPPORTED_CPUID`, and returns what the
-    /// guest must see. With passthrough, `KVM_RUN` refuses a vCPU whose CPUID has not had this.
+    /// guest must see.
     pub fn adjust_cpuid(&self, leaf: u32, subleaf: u32, registers: [u32; 4]) -> [u32; 4] {
         cpuid::adjust(self.mode, leaf, subleaf, registers)
+    }
+
+    /// The guest gets the counters that both its CPUID and the host have.
+    fn shape_of(&self, vcpu: &impl AsRawFd) -> Result<Shape, Error> {
+        let leaves = abi::read_cpuid(vcpu).map_err(Error::during("read a vCPU's CPUID"))?;
+        let mut adjusted = !leaves.is_empty();
+        let mut shape = Shape::default();
+        for leaf in leaves {
+            let registers = [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx];
+            adjusted &= self.adjust_cpuid(leaf.function, leaf.index, registers) == registers;
+            if leaf.function == 0xa {
+                let lbr_format = if self.lbr { self.host.lbr_format } else { 0 };
+                shape = Shape::from_perfmon_leaf(registers, lbr_format);
+            }
+        }
+        if !adjusted {
+            let when = "after KVM_SET_CPUID2, with every leaf passed through adjust_cpuid";
+            return Err(Error::OutOfOrder { action: "add a vCPU to the PMU", when });
+        }
+        shape.general_counters = shape.general_counters.min(self.host.cpu.general_counters.into());
+        shape.fixed_counters = shape.fixed_counters.min(self.host.cpu.fixed_counters.into());
+        Ok(shape)
     }
 
     fn show_or_hide_lbr(&self, vcpu: &impl AsRawFd) -> std::io::Result<()> {
@@ -93,12 +126,13 @@ impl VmPmu {
         if wanted == shown || abi::write_msr(vcpu, IA32_PERF_CAPABILITIES, wanted)? || !self.lbr {
             return Ok(());
         }
-        Err(std::io::Error::other("its CPUID must be set first, and show the host's CPU model"))
+        Err(std::io::Error::other("its CPUID must show the host's CPU model"))
     }
 
     /// Finishes a vCPU's PMU, and includes it in the statistics. Call it after the vCPU has its
-    /// CPUID and before it runs. It needs Linux 5.14.
-    pub fn add_vcpu(&mut self, vcpu: &impl AsRawFd) -> Result<(), Error> {
+    /// CPUID and before it runs. It needs Linux 5.14. Only snapshots need the result.
+    pub fn add_vcpu(&mut self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
+        let shape = self.shape_of(vcpu)?;
         if self.mode != Mode::Off && self.host.has_lbr() {
             self.show_or_hide_lbr(vcpu).map_err(Error::during("set up a vCPU's LBR"))?;
         }
@@ -108,7 +142,7 @@ impl VmPmu {
                 file.and_then(StatsFile::new).map_err(Error::during("open a vCPU's statistics"))?,
             );
         }
-        Ok(())
+        Ok(VcpuPmu { shape, began_as: self.mode })
     }
 
     /// The totals so far. It may be called from any thread, and does not disturb the vCPUs.

@@ -205,6 +205,7 @@ bool vpmu_pmi_in_service(struct kvm_vcpu *vcpu);
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu);
 bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc);
 void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_settle_pmi(struct kvm_vcpu *vcpu);
 void vpmu_nmi_leave(struct kvm_vcpu *vcpu);
 void vpmu_send_replay(void);
 void vpmu_lvtpc_written(struct kvm_vcpu *vcpu);

@@ -328,6 +328,7 @@ static const struct kvm_vpmu_ops vpmu_ops = {
 	.get_stats_fd = vpmu_get_stats_fd,
 	.request_replay = vpmu_request_replay,
 	.host_allows = vpmu_host_allows,
+	.settle_pmi = vpmu_settle_pmi,
 	.prepare_access = vpmu_prepare_access,
 	.lvtpc_written = vpmu_lvtpc_written,
 	.reprogram = vpmu_reprogram,

@@ -20,6 +20,7 @@
 
 #include "x86.h"
 #include "lapic.h"
+#include "pmu.h"
 #include "smm.h"
 #include "vmx.h"
 
@@ -404,19 +405,29 @@ void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu)
 	to_vpmu(vcpu)->conduct.blocks_nmis = blocked;
 }
 
+/*
+ * User space is about to read the local APIC or the pending events.  A PMI that
+ * is on its way or in service must show in those, or a snapshot would lose it.
+ */
+void vpmu_settle_pmi(struct kvm_vcpu *vcpu)
+{
+	vpmu_put(vcpu);
+
+	if (kvm_check_request(KVM_REQ_PMI, vcpu))
+		kvm_pmu_deliver_pmi(vcpu);
+	if (to_vpmu(vcpu)->pmi_in_service)
+		*(u32 *)(vcpu->arch.apic->regs + APIC_LVTPC) |= APIC_LVT_MASKED;
+}
+
 /* Hands NMIs and LVTPC back to stock KVM. */
 void vpmu_nmi_leave(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	u32 *guest_lvtpc = vcpu->arch.apic->regs + APIC_LVTPC;
 
 	if (vpmu->direct)
 		pin_controls_setbit(to_vmx(vcpu), NMI_CONTROLS);
 	expose_lvtpc(vcpu, false);
-
-	/* A PMI that waits to be injected will set the mask itself. */
-	if (vpmu->pmi_in_service && !kvm_test_request(KVM_REQ_PMI, vcpu))
-		*guest_lvtpc |= APIC_LVT_MASKED;
+	vpmu_settle_pmi(vcpu);
 
 	vpmu->direct = false;
 	vpmu->pmi_in_service = false;

@@ -13,7 +13,9 @@ use std::path::Path;
 pub use cache::cache_folder;
 pub use kernel::{Kernel, Lending};
 pub use packages::{cloud_kernel, install_packages};
-pub use programs::{Programs, cargo, guest_programs};
+pub use programs::{
+    Programs, cargo, cargo_for_embedding_example, embedding_example, guest_programs,
+};
 pub use selftests::kvm_selftests;
 pub use shim::{SHIM_OVERRIDE, lint_shim, shim_modules};
 pub use step::{Step, capture};

@@ -13,12 +13,15 @@ use super::step::{Step, capture};
 pub const KERNEL_SOURCE: &str = "linux-source-6.12";
 const CLOUD_KERNEL: &str = "linux-image-6.12-cloud-amd64";
 
+const CLOUD_MODULES: [&str; 6] =
+    ["virtio_mmio", "virtio_blk", "virtio-rng", "failover", "net_failover", "virtio_net"];
+
 #[rustfmt::skip]
 const PACKAGES: &[&str] = &[
     // The emulators, and the Intel one's boot CD
     "bochs", "bochs-term", "bochsbios", "vgabios", "qemu-system-x86", "isolinux", "syslinux-common", "xorriso",
     // The host's user space
-    "busybox-static", "linux-perf", "rr",
+    "busybox-static", "curl", "linux-perf", "rr",
     // Building and checking the kernel and the shim
     KERNEL_SOURCE, "bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "libssl-dev", "lz4", "make", "patch",
     "perl", "sparse", "xz-utils",
@@ -99,9 +102,11 @@ fn update_package_lists(step: &Step) -> Result<()> {
     })
 }
 
-/// Debian's stock cloud kernel, unpacked into the cache and not installed.
-pub fn cloud_kernel() -> Result<PathBuf> {
-    let key = Key::default().text(installed_version(KERNEL_SOURCE).unwrap_or_default());
+/// Debian's stock cloud kernel and a folder of its virtio modules, unpacked into the cache and not
+/// installed.
+pub fn cloud_kernel() -> Result<Vec<PathBuf>> {
+    let version = installed_version(KERNEL_SOURCE).unwrap_or_default();
+    let key = Key::default().text(version).text(CLOUD_MODULES.concat());
     let folder = cache::product("cloud-kernel", &key, |folder| {
         let step = Step::begin("Fetching Debian's cloud kernel");
         let scratch = tempfile::tempdir()?;
@@ -130,8 +135,17 @@ pub fn cloud_kernel() -> Result<PathBuf> {
         };
         let kernel = cache::children(&unpacked.join("boot"))?.into_iter().find(is_kernel);
         fs::copy(kernel.context("the package holds no kernel")?, folder.join("vmlinuz-cloud"))?;
+
+        let modules = folder.join("cloud-modules");
+        fs::create_dir(&modules)?;
+        for module in CLOUD_MODULES {
+            let mut find = Command::new("find");
+            find.arg(&unpacked).args(["-name", &format!("{module}.ko.xz"), "-exec", "cp", "{}"]);
+            capture(find.arg(&modules).arg(";"))?;
+        }
+        capture(Command::new("unxz").args(cache::children(&modules)?))?;
         step.finish();
         Ok(())
     })?;
-    Ok(folder.join("vmlinuz-cloud"))
+    cache::children(&folder)
 }

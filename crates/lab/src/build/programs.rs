@@ -76,6 +76,20 @@ impl Programs {
     }
 }
 
+/// `cargo` with a subcommand, for the example VMM, which is outside the workspace.
+pub fn cargo_for_embedding_example(subcommand: &str) -> Command {
+    let mut cargo = cargo();
+    cargo.args([subcommand, "--manifest-path", "examples/embed/Cargo.toml"]);
+    cargo.env("CARGO_TARGET_DIR", workspace().join("target/embed"));
+    cargo
+}
+
+/// The example VMM, on its older rust-vmm crates.
+pub fn embedding_example() -> Result<PathBuf> {
+    capture(cargo_for_embedding_example("build").arg("--locked"))?;
+    Ok(workspace().join("target/embed/debug/embed"))
+}
+
 /// Folders of C programs and scripts, each with a Makefile that puts its products in `$(OUT)`.
 const GUEST_SOURCES: [&str; 2] = ["benches/guests", "tests/guests"];
 

@@ -1,4 +1,5 @@
-//! The ACPI tables of a hardware-reduced machine: CPUs, an I/O APIC, serial ports and power control.
+//! The ACPI tables of a hardware-reduced machine: CPUs, an I/O APIC, serial ports, virtio devices and
+//! power control.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -11,6 +12,7 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
 use super::layout;
+use crate::devices::virtio::Place;
 use crate::devices::{Uart, power};
 
 const OEM_ID: [u8; 6] = *b"VMMPT ";
@@ -18,7 +20,7 @@ const TABLE_ID: [u8; 8] = *b"VMMPTVM ";
 const REVISION: u32 = 1;
 
 /// All the tables, for [`layout::ACPI_TABLES`], with the RSDP first.
-pub fn tables(cpus: u32, uarts: &[Uart]) -> Vec<u8> {
+pub fn tables(cpus: u32, uarts: &[Uart], virtio_devices: u32) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -26,7 +28,7 @@ pub fn tables(cpus: u32, uarts: &[Uart]) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(uarts));
+    let dsdt = append(&dsdt(uarts, virtio_devices));
     let mut xsdt = XSDT::new(OEM_ID, TABLE_ID, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(cpus)));
@@ -38,23 +40,35 @@ pub fn tables(cpus: u32, uarts: &[Uart]) -> Vec<u8> {
     bytes
 }
 
-fn dsdt(uarts: &[Uart]) -> Sdt {
+fn dsdt(uarts: &[Uart], virtio_devices: u32) -> Sdt {
     const HEADER_SIZE: u32 = 36;
     const WITH_64_BIT_INTEGERS: u8 = 2;
 
     let mut code = Vec::new();
-    // A hardware-reduced machine has no legacy interrupts, so the guest must be told of these.
+    // A hardware-reduced machine has no legacy interrupts, so the guest must be told of each.
+    let mut add_device =
+        |name: &str, model: &dyn Aml, instance: u32, window: &dyn Aml, irq: u32| {
+            let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
+            let interrupt = aml::Interrupt::new(consumer, edge_triggered, active_low, shared, irq);
+            let model = aml::Name::new("_HID".into(), model);
+            let instance = aml::Name::new("_UID".into(), &instance);
+            let resources = aml::Name::new(
+                "_CRS".into(),
+                &aml::ResourceTemplate::new(vec![window, &interrupt]),
+            );
+            aml::Device::new(
+                format!("_SB_.{name}").as_str().into(),
+                vec![&model, &instance, &resources],
+            )
+            .to_aml_bytes(&mut code);
+        };
     for uart in uarts {
         let ports = aml::IO::new(uart.port, uart.port, 1, Uart::PORTS);
-        let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
-        let interrupt = aml::Interrupt::new(consumer, edge_triggered, active_low, shared, uart.irq);
-        let model = aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0501"));
-        let instance = aml::Name::new("_UID".into(), &uart.port);
-        let resources =
-            aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&ports, &interrupt]));
-        let path = format!("_SB_.{}", uart.name);
-        aml::Device::new(path.as_str().into(), vec![&model, &instance, &resources])
-            .to_aml_bytes(&mut code);
+        add_device(uart.name, &aml::EISAName::new("PNP0501"), uart.port.into(), &ports, uart.irq);
+    }
+    for place in (0..virtio_devices).map(Place) {
+        let registers = aml::Memory32Fixed::new(true, place.address(), Place::SIZE);
+        add_device(&format!("VI{:02}", place.0), &"LNRO0005", place.0, &registers, place.irq());
     }
     aml::Name::new("_S5_".into(), &aml::Package::new(vec![&power::SLEEP_TYPE_OFF]))
         .to_aml_bytes(&mut code);

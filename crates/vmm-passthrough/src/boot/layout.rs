@@ -16,6 +16,7 @@ pub const KERNEL: u64 = 0x10_0000;
 
 /// From here to 4 GiB is left to devices, and RAM resumes above.
 pub const DEVICE_GAP: u64 = 0xc000_0000;
+pub const VIRTIO: u32 = 0xd000_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel.

@@ -1,11 +1,14 @@
-//! Lays guest memory out for Linux's 64-bit boot protocol (`Documentation/arch/x86/boot.rst`).
+//! Lays guest memory out for Linux's 64-bit boot protocol (`Documentation/arch/x86/boot.rst`), or
+//! for Multiboot.
 
 mod acpi;
+pub mod entry;
 mod find_kernel;
 mod initramfs;
 mod kernel;
 pub mod layout;
-pub mod long_mode;
+mod multiboot;
+mod prepare;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -16,9 +19,10 @@ use linux_loader::configurator::linux::LinuxBootConfigurator;
 use linux_loader::configurator::{BootConfigurator, BootParams};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-pub use self::find_kernel::find_kernel;
-pub use self::initramfs::Initramfs;
-pub use self::kernel::Kernel;
+use self::entry::Entry;
+use self::find_kernel::find_kernel;
+use self::initramfs::Initramfs;
+use self::kernel::{Format, Kernel};
 use crate::devices::Uart;
 use crate::error::{Context, Error, Result};
 
@@ -31,12 +35,13 @@ const WORKING_MEMORY_PER_CPU: u64 = MIB;
 
 /// Everything that is in memory when the first vCPU starts.
 pub struct Payload {
-    pub kernel: Kernel,
-    pub initramfs: Initramfs,
-    pub cmdline: String,
-    pub cpus: u32,
-    pub uarts: Vec<Uart>,
-    pub memory_size: u64,
+    kernel: Kernel,
+    initramfs: Initramfs,
+    cmdline: String,
+    cpus: u32,
+    uarts: Vec<Uart>,
+    virtio_devices: u32,
+    memory_size: u64,
 }
 
 /// Opens without blocking, in case it is a pipe, and returns the size too.
@@ -87,7 +92,7 @@ impl Payload {
     }
 
     /// Fills memory, and returns the kernel's entry point.
-    pub fn load(mut self, memory: &GuestMemoryMmap) -> Result<u64> {
+    pub fn load(mut self, memory: &GuestMemoryMmap) -> Result<Entry> {
         self.kernel.load(memory)?;
         let initramfs_start =
             (self.memory_size.min(layout::DEVICE_GAP) - self.initramfs.size()) / MIB * MIB;
@@ -97,16 +102,22 @@ impl Payload {
         memory
             .write_slice(self.cmdline.as_bytes(), GuestAddress(layout::CMDLINE))
             .cannot("store the command line")?;
-        let tables = acpi::tables(self.cpus, &self.uarts);
+        let tables = acpi::tables(self.cpus, &self.uarts, self.virtio_devices);
         memory
             .write_slice(&tables, GuestAddress(layout::ACPI_TABLES))
             .cannot("store the ACPI tables")?;
-        long_mode::write_tables(memory).cannot("store the boot page tables")?;
+        if let Format::Multiboot = self.kernel.format {
+            let module = initramfs_start..initramfs_start + self.initramfs.size();
+            multiboot::write_information(memory, self.memory_size, module)
+                .cannot("store the Multiboot information")?;
+            return Ok(Entry::Multiboot(self.kernel.entry));
+        }
+        entry::write_tables(memory).cannot("store the boot page tables")?;
         let zero_page =
             BootParams::new(&self.zero_page(initramfs_start), GuestAddress(layout::ZERO_PAGE));
         LinuxBootConfigurator::write_bootparams(&zero_page, memory)
             .cannot("store the boot parameters")?;
-        Ok(self.kernel.entry)
+        Ok(Entry::LongMode(self.kernel.entry))
     }
 
     fn zero_page(&self, initramfs_start: u64) -> boot_params {
@@ -116,7 +127,11 @@ impl Payload {
             |value: u64| u32::try_from(value).expect("`check` keeps it below the device gap");
 
         let mut params = boot_params {
-            hdr: self.kernel.setup_header.unwrap_or_default(),
+            hdr: if let Format::BzImage(header) = self.kernel.format {
+                header
+            } else {
+                Default::default()
+            },
             acpi_rsdp_addr: layout::ACPI_TABLES,
             ..Default::default()
         };

@@ -61,6 +61,10 @@ impl CopyOut {
         &self.roots
     }
 
+    pub fn is_in_mid_file(&self) -> bool {
+        self.open.is_some()
+    }
+
     fn destination(&mut self, item: &Item) -> Result<PathBuf> {
         self.items_left = self
             .items_left

@@ -4,19 +4,20 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::CopyOut;
 use super::pack::CANNOT_RUN;
 use super::protocol::{PAGE_SIZE, Reply, Request, Stream};
-use crate::devices::uart::{Device, Uart};
+use crate::devices::uart::{Device, Uart, UartState};
 use crate::ending::{Ending, Finish, Stop};
 use crate::error::{Context, Error, Remedy, Result, printable};
 use crate::lock;
 use crate::sink::Sink;
 
 /// What is on its way to the program. The supervisor fills it, so nobody waits while holding it.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Inbound {
     started: bool,
     interrupt: bool,
@@ -29,6 +30,12 @@ struct Outbound {
     stderr: Sink,
     copy_out: CopyOut,
     first_not_copied: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MailboxState {
+    doorbell: UartState,
+    inbound: Inbound,
 }
 
 pub struct Mailbox {
@@ -59,6 +66,22 @@ impl Mailbox {
             outbound: outbound.into(),
             finish: finish.clone(),
         })
+    }
+
+    pub fn save(&self) -> Result<MailboxState> {
+        if lock(&self.outbound).copy_out.is_in_mid_file() {
+            return Err(Error::new(
+                "cannot save a VM whose command has ended, and is copying its results out",
+            )
+            .try_this("resume it, and let it finish"));
+        }
+        let doorbell = UartState(self.doorbell().state());
+        Ok(MailboxState { doorbell, inbound: lock(&self.inbound).clone() })
+    }
+
+    pub fn restore(&self, state: MailboxState) -> Result<()> {
+        *lock(&self.inbound) = state.inbound;
+        state.doorbell.restore(&mut self.doorbell())
     }
 
     pub fn doorbell(&self) -> MutexGuard<'_, Device<io::Sink>> {
@@ -114,8 +137,7 @@ impl Mailbox {
             Some(Err(stop)) => return Some(stop),
             None => return Some(garbled()),
         };
-        let encoded =
-            postcard::to_slice(&reply, &mut page).expect("input comes in chunks that fit");
+        let Ok(encoded) = postcard::to_slice(&reply, &mut page) else { return Some(garbled()) };
         self.memory.write_slice(encoded, address).err().map(|_| garbled())
     }
 

@@ -12,6 +12,6 @@ mod protocol;
 
 pub use agent::serve_as_guest_init;
 pub use copy_out::CopyOut;
-pub use mailbox::Mailbox;
+pub use mailbox::{Mailbox, MailboxState};
 pub use pack::{kernel_arguments, pack};
 pub use protocol::{MAILBOX_PORT, MAX_CHUNK};

@@ -1,4 +1,5 @@
-//! What the VMM and its agent say to each other. Both ends are the same binary.
+//! What the VMM and its agent say to each other. A snapshot holds the agent of the
+//! release that made it, so requests and replies may only gain variants, at their ends.
 //!
 //! The agent puts a request in a page and writes the page's frame number to [`MAILBOX_PORT`]. When
 //! that instruction ends, the page holds the reply. The VMM cannot speak first, so it sends a byte
@@ -70,7 +71,7 @@ pub enum Request<'a> {
     Finished(u8),
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
     /// Nobody reads that output any more.

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 
-use super::uart::{Device, Uart};
+use super::uart::{Device, Uart, UartState};
 use crate::ending::Finish;
 use crate::error::{Context, Remedy, Result};
 use crate::lock;
@@ -22,6 +23,12 @@ struct Port {
     recent_output: VecDeque<u8>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct ConsoleState {
+    uart: UartState,
+    backlog: VecDeque<u8>,
+}
+
 pub struct Console {
     port: Mutex<Port>,
     output: Option<Mutex<Sink>>,
@@ -33,6 +40,18 @@ impl Console {
         let uart = Uart::CONSOLE.attach(vm, Vec::new())?;
         let port = Port { uart, backlog: VecDeque::new(), recent_output: VecDeque::new() };
         Ok(Self { port: port.into(), output: output.map(Mutex::new), finish: finish.clone() })
+    }
+
+    pub fn save(&self) -> ConsoleState {
+        let port = lock(&self.port);
+        ConsoleState { uart: UartState(port.uart.state()), backlog: port.backlog.clone() }
+    }
+
+    pub fn restore(&self, mut state: ConsoleState) -> Result<()> {
+        let mut port = lock(&self.port);
+        state.backlog.truncate(MAX_BACKLOG);
+        port.backlog = state.backlog;
+        state.uart.restore(&mut port.uart)
     }
 
     pub fn read(&self, register: u8) -> u8 {

@@ -1,16 +1,24 @@
-//! The guest's I/O ports. A port with no device reads as all ones and ignores writes, as on a PC.
+//! The guest's devices. An address with no device reads as all ones and ignores writes, as on a PC.
 
 mod console;
 pub mod power;
+mod test_ports;
 pub mod uart;
+pub mod virtio;
 
-pub use console::Console;
-pub use uart::Uart;
+use serde::{Deserialize, Serialize};
 
-use crate::command::{MAILBOX_PORT, Mailbox};
+pub use self::console::Console;
+use self::console::ConsoleState;
+pub use self::test_ports::TestPorts;
+pub use self::uart::Uart;
+use self::virtio::{Place, Slot, SlotState};
+use crate::command::{MAILBOX_PORT, Mailbox, MailboxState};
 use crate::ending::Stop;
+use crate::error::Result;
+use crate::lock;
 
-pub const NOTHING_THERE: u8 = 0xff;
+const NOTHING_THERE: u8 = 0xff;
 
 /// All ones here would make the guest take each NMI that it cannot explain for a hardware error.
 const NMI_REASON_PORT: u16 = 0x61;
@@ -18,11 +26,66 @@ const NMI_REASON_PORT: u16 = 0x61;
 pub struct Devices {
     pub console: Option<Console>,
     pub mailbox: Option<Mailbox>,
+    pub test_ports: Option<TestPorts>,
+    /// By their places.
+    pub virtio: Vec<Slot>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DevicesState {
+    console: Option<ConsoleState>,
+    mailbox: Option<MailboxState>,
+    test_ports: Option<u64>,
+    virtio: Vec<SlotState>,
 }
 
 impl Devices {
+    pub fn save(&self) -> Result<DevicesState> {
+        Ok(DevicesState {
+            console: self.console.as_ref().map(Console::save),
+            mailbox: self.mailbox.as_ref().map(Mailbox::save).transpose()?,
+            test_ports: self.test_ports.as_ref().map(|ports| *lock(&ports.unread)),
+            virtio: self.virtio.iter().map(Slot::save).collect::<Result<_>>()?,
+        })
+    }
+
+    /// This raises the interrupts that were pending, so the interrupt controllers come first.
+    pub fn restore(&self, state: DevicesState) -> Result<()> {
+        if let Some((console, state)) = self.console.as_ref().zip(state.console) {
+            console.restore(state)?;
+        }
+        if let Some((mailbox, state)) = self.mailbox.as_ref().zip(state.mailbox) {
+            mailbox.restore(state)?;
+        }
+        if let Some((ports, unread)) = self.test_ports.as_ref().zip(state.test_ports) {
+            *lock(&ports.unread) = unread;
+        }
+        self.virtio.iter().zip(state.virtio).try_for_each(|(slot, state)| slot.restore(state))
+    }
+
+    fn slot_at(&self, address: u64) -> Option<(&Slot, u32)> {
+        let (Place(index), offset) = Place::of(address)?;
+        Some((self.virtio.get(index as usize)?, offset))
+    }
+
+    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        data.fill(NOTHING_THERE);
+        if let Some((slot, offset)) = self.slot_at(address) {
+            slot.read(offset, data);
+        }
+    }
+
+    pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        if let Some((slot, offset)) = self.slot_at(address) {
+            slot.write(offset, data);
+        }
+    }
+
     pub fn read(&self, port: u16, data: &mut [u8]) {
         data.fill(NOTHING_THERE);
+        if let Some(ports) = &self.test_ports {
+            ports.read(port, data);
+        }
         let [byte] = data else { return };
         if let Some((console, register)) = self.console.as_ref().zip(Uart::CONSOLE.register(port)) {
             *byte = console.read(register);
@@ -37,6 +100,9 @@ impl Devices {
 
     /// Returns a stop if the write ends the VM.
     pub fn write(&self, port: u16, data: &[u8]) -> Option<Stop> {
+        if let Some(stop) = self.test_ports.as_ref().and_then(|ports| ports.write(port, data)) {
+            return Some(stop);
+        }
         match *data {
             [byte] => self.write_byte(port, byte),
             [a, b, c, d] if port == MAILBOX_PORT => {

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use kvm_ioctls::VmFd;
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -36,6 +37,34 @@ impl Uart {
             EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).cannot("create a serial port's interrupt")?;
         vm.register_irqfd(&event, self.irq).cannot("connect a serial port's interrupt")?;
         Ok(Serial::new(Interrupt(event), output))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Fields {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UartState(#[serde(with = "Fields")] pub SerialState);
+
+impl UartState {
+    pub fn restore<W: Write + Default>(&self, uart: &mut Device<W>) -> Result<()> {
+        let interrupt =
+            Interrupt(uart.interrupt_evt().0.try_clone().cannot("restore a serial port")?);
+        *uart = Serial::from_state(&self.0, interrupt, NoEvents, W::default())
+            .cannot("restore a serial port")?;
+        Ok(())
     }
 }
 

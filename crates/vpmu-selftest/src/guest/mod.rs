@@ -136,7 +136,7 @@ impl Mailbox {
 }
 
 pub struct Vcpu {
-    fd: VcpuFd,
+    pub fd: VcpuFd,
     pub mailbox: Mailbox,
 }
 

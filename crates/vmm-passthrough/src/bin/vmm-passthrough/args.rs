@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use vmm_passthrough::{Command, Config, Serial};
+use vmm_passthrough::{Command, Config, Disk, Net, Restore, Seccomp, Serial};
 use vpmu_core::Request;
 
 use crate::values::{self, Cpus, Pmu};
@@ -20,13 +20,13 @@ Examples:
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, arg_required_else_help = true, args_conflicts_with_subcommands = true)]
 #[command(
-    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]\n       vmm-passthrough selftest [FILTER]"
+    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]\n       vmm-passthrough selftest [FILTER]\n       vmm-passthrough completions SHELL\n       vmm-passthrough man"
 )]
 pub struct Args {
     #[command(subcommand)]
     pub subcommand: Option<Subcommand>,
 
-    /// A bzImage or ELF kernel [default: the host's own, or the demo's]
+    /// A bzImage, ELF or Multiboot kernel [default: the host's own, or the demo's]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// An initramfs
@@ -43,6 +43,18 @@ pub struct Args {
     /// Guest memory, such as size=512M or size=1GiB [default: size=512M]
     #[arg(long, value_name = "size=SIZE", value_parser = values::memory)]
     memory: Option<u64>,
+    /// Disks on raw images, each as path=FILE[,readonly=on]
+    #[arg(long, value_name = "path=FILE", num_args = 1.., value_parser = values::disk)]
+    disk: Vec<Disk>,
+    /// Network cards, each as tap=NAME[,mac=ADDRESS]
+    #[arg(long, value_name = "tap=NAME", num_args = 1.., value_parser = values::net)]
+    net: Vec<Net>,
+    /// A random number generator
+    #[arg(long, value_name = "src=FILE", num_args = 0..=1, default_missing_value = "/dev/urandom", value_parser = values::rng)]
+    rng: Option<PathBuf>,
+    /// The ports that kvm-unit-tests expects: fw_cfg, and an exit at 0xF4
+    #[arg(long)]
+    test_devices: bool,
     /// The console: tty, null, off or file=FILE [default: tty, or null with a command]
     #[arg(long, value_name = "WHERE", value_parser = values::serial)]
     serial: Option<Serial>,
@@ -58,6 +70,16 @@ pub struct Args {
     /// Write counts of exits, PMIs and PMU switches as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+
+    /// Serve the REST API. With nothing to boot, wait there for vm.restore
+    #[arg(long, value_name = "path=FILE", value_parser = values::api_socket)]
+    api_socket: Option<PathBuf>,
+    /// Start from a snapshot. With --api-socket it stays paused, unless resume=on follows
+    #[arg(long, value_name = "source_url=file://FOLDER", conflicts_with = "memory", value_parser = values::restore)]
+    restore: Option<Restore>,
+    /// Filter each thread's system calls: true, false or log
+    #[arg(long, value_name = "HOW", default_value = "true", value_parser = values::seccomp)]
+    seccomp: Seccomp,
 
     /// Give the command a file or folder, at the same path
     #[arg(long, value_name = "PATH", requires = "command")]
@@ -84,6 +106,10 @@ pub enum Subcommand {
         #[arg(default_value = "", hide_default_value = true)]
         filter: String,
     },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
 }
 
 impl Args {
@@ -103,7 +129,10 @@ impl Args {
 
     pub fn into_config(self) -> Config {
         let mut config = Config::default();
-        config.pmu = self.pmu_request().unwrap_or(config.pmu);
+        let request = self.pmu_request();
+        config.pmu = request.unwrap_or(config.pmu);
+        config.restore = self.restore;
+        config.restore.iter_mut().for_each(|restore| restore.pmu = request);
         let Pmu { scope, lbr, filter, .. } = self.pmu.unwrap_or_default();
         (config.pmu_scope, config.pmu_lbr, config.pmu_filter) = (scope, lbr, filter);
         config.kernel = self.kernel;
@@ -114,6 +143,10 @@ impl Args {
             config.affinity = cpus.affinity;
         }
         config.memory = self.memory.unwrap_or(config.memory);
+        (config.disks, config.nets, config.rng) = (self.disk, self.net, self.rng);
+        config.test_devices = self.test_devices;
+        config.api_socket = self.api_socket;
+        (config.seccomp, config.seccomp_on_caller) = (self.seccomp, true);
         config.serial = self.serial;
         config.stats = self.stats;
         config.command = self.command.split_first().map(|(program, args)| {

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use vmm_passthrough::{Diagnosis, Ending};
 
 use crate::args::{Args, Subcommand};
@@ -37,10 +37,21 @@ fn selftest(filter: &str) -> io::Result<ExitCode> {
     Ok(if tally.passed > 0 && tally.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+fn completions(shell: clap_complete::Shell) -> io::Result<ExitCode> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Args::command(), env!("CARGO_BIN_NAME"), &mut script);
+    io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS)
+}
+
 fn report(subcommand: &Subcommand) -> ExitCode {
     let printed = match subcommand {
         Subcommand::Doctor { json } => doctor(*json),
         Subcommand::Selftest { filter } => selftest(filter),
+        Subcommand::Completions { shell } => completions(*shell),
+        Subcommand::Man => clap_mangen::Man::new(Args::command())
+            .render(&mut io::stdout())
+            .map(|()| ExitCode::SUCCESS),
     };
     printed.unwrap_or_else(|error| {
         if error.kind() != io::ErrorKind::BrokenPipe {

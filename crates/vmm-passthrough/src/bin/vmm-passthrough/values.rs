@@ -1,8 +1,9 @@
 //! The values of options: one `key=value,key=value` grammar, and sizes.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use vmm_passthrough::Serial;
+use vmm_passthrough::{Disk, Net, Restore, Seccomp, Serial};
 use vpmu_core::{Event, EventFilter, Request, Scope};
 
 type Result<T> = std::result::Result<T, String>;
@@ -114,6 +115,62 @@ fn events(list: &str) -> Result<Vec<Event>> {
     names.map(|name| name.trim().parse::<Event>().map_err(|error| error.to_string())).collect()
 }
 
+fn required(key: &str, value: Option<String>) -> Result<String> {
+    value.filter(|value| !value.is_empty()).ok_or_else(|| format!("it needs {key}="))
+}
+
+pub fn disk(text: &str) -> Result<Disk> {
+    let [path, readonly] = settings(text, ["path", "readonly"])?;
+    let mut disk = Disk::new(required("path", path)?);
+    disk.readonly = switch("readonly", readonly.as_deref())?;
+    Ok(disk)
+}
+
+fn mac_address(text: &str) -> Result<[u8; 6]> {
+    const MULTICAST: u8 = 1;
+    let byte = |digits: &str| u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2);
+    let bytes = text.split([':', '-']).map(byte).collect::<Option<Vec<_>>>();
+    (bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()))
+        .filter(|bytes| bytes[0] & MULTICAST == 0)
+        .ok_or_else(|| {
+            format!("{text:?} is not the address of one card: write it as 02:00:00:00:00:01")
+        })
+}
+
+pub fn net(text: &str) -> Result<Net> {
+    let [tap, mac] = settings(text, ["tap", "mac"])?;
+    let mut net = Net::new(required("tap", tap)?);
+    net.mac = mac.as_deref().map(mac_address).transpose()?;
+    Ok(net)
+}
+
+pub fn rng(text: &str) -> Result<PathBuf> {
+    let [source] = settings(text, ["src"])?;
+    required("src", source).map(Into::into)
+}
+
+pub fn api_socket(text: &str) -> Result<PathBuf> {
+    let [path] = settings(text, ["path"])?;
+    required("path", path).map(Into::into)
+}
+
+pub fn restore(text: &str) -> Result<Restore> {
+    let [url, resume] = settings(text, ["source_url", "resume"])?;
+    let mut restore = Restore::from_url(&required("source_url", url)?)
+        .map_err(|error| format!("{error}: write it as source_url=file:///path/to/folder"))?;
+    restore.resume = switch("resume", resume.as_deref())?;
+    Ok(restore)
+}
+
+pub fn seccomp(text: &str) -> Result<Seccomp> {
+    match text {
+        "true" => Ok(Seccomp::On),
+        "log" => Ok(Seccomp::Log),
+        "false" => Ok(Seccomp::Off),
+        _ => Err("use true, false or log".into()),
+    }
+}
+
 pub fn serial(text: &str) -> Result<Serial> {
     match (text, text.strip_prefix("file=")) {
         ("tty", _) => Ok(Serial::Tty),
@@ -214,6 +271,18 @@ mod tests {
             ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred", "lbr=1", "scope=host"]
         {
             assert!(pmu(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn devices_are_spelt_as_in_cloud_hypervisor() {
+        assert!(disk("path=a.img,readonly=on").unwrap().readonly);
+        assert_eq!(disk("a,b.img"), Ok(Disk::new("a,b.img")));
+        assert_eq!(net("tap=t0,mac=02:00:00:00:0A:ff").unwrap().mac, Some([2, 0, 0, 0, 10, 255]));
+        for text in
+            ["tap=", "mac=02:00:00:00:00:01", "t0,mac=2:0:0:0:0:1", "t0,mac=01:00:00:00:00:01"]
+        {
+            assert!(net(text).is_err(), "{text}");
         }
     }
 

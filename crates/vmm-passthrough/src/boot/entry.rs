@@ -1,4 +1,5 @@
-//! Starts the boot vCPU in 64-bit mode, with the first 4 GiB mapped one to one.
+//! Starts the boot vCPU: in 64-bit mode with the first 4 GiB mapped one to one, or for Multiboot in
+//! 32-bit mode without paging.
 
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
@@ -7,13 +8,18 @@ use x86::bits64::paging::{BASE_PAGE_SIZE, LARGE_PAGE_SIZE, PAGE_SIZE_ENTRIES, PD
 use x86::bits64::rflags::RFlags;
 use x86::controlregs::{Cr0, Cr4};
 
-use super::layout;
+use super::{layout, multiboot};
 
 /// The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 const CODE_SELECTOR: u16 = 0x10;
 const DATA_SELECTOR: u16 = 0x18;
 const MAPPED_GIB: u64 = 4;
+
+pub enum Entry {
+    LongMode(u64),
+    Multiboot(u64),
+}
 
 pub fn write_tables(memory: &GuestMemoryMmap) -> Result<(), GuestMemoryError> {
     let write = |address: u64, entries: &mut dyn Iterator<Item = u64>| {
@@ -37,7 +43,7 @@ pub fn write_tables(memory: &GuestMemoryMmap) -> Result<(), GuestMemoryError> {
     )
 }
 
-pub fn enter(vcpu: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {
+pub fn enter(vcpu: &VcpuFd, entry: Entry) -> Result<(), kvm_ioctls::Error> {
     const EFER_LONG_MODE_ENABLED_AND_ACTIVE: u64 = 1 << 8 | 1 << 10;
     const EXECUTE_READ_ACCESSED: u8 = 0xb;
     const READ_WRITE_ACCESSED: u8 = 0x3;
@@ -51,18 +57,28 @@ pub fn enter(vcpu: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {
     system.gdt.limit = u16::try_from(size_of_val(&GDT) - 1).expect("the GDT has four entries");
     // With no IDT an early fault is a triple fault, which is reported, and not a wild jump.
     system.idt.limit = 0;
-    system.cr0 =
-        (Cr0::CR0_PROTECTED_MODE | Cr0::CR0_EXTENSION_TYPE | Cr0::CR0_ENABLE_PAGING).bits() as u64;
-    system.cr3 = layout::PAGE_TABLES;
-    system.cr4 = Cr4::CR4_ENABLE_PAE.bits() as u64;
-    system.efer = EFER_LONG_MODE_ENABLED_AND_ACTIVE;
-    vcpu.set_sregs(&system)?;
+    system.cr0 = (Cr0::CR0_PROTECTED_MODE | Cr0::CR0_EXTENSION_TYPE).bits() as u64;
 
-    vcpu.set_regs(&kvm_regs {
-        rip: entry,
-        rsp: layout::STACK,
-        rsi: layout::ZERO_PAGE,
-        rflags: RFlags::FLAGS_A1.bits(),
-        ..Default::default()
-    })
+    let registers =
+        kvm_regs { rsp: layout::STACK, rflags: RFlags::FLAGS_A1.bits(), ..Default::default() };
+    let registers = match entry {
+        Entry::LongMode(rip) => {
+            system.cr0 |= Cr0::CR0_ENABLE_PAGING.bits() as u64;
+            system.cr3 = layout::PAGE_TABLES;
+            system.cr4 = Cr4::CR4_ENABLE_PAE.bits() as u64;
+            system.efer = EFER_LONG_MODE_ENABLED_AND_ACTIVE;
+            kvm_regs { rip, rsi: layout::ZERO_PAGE, ..registers }
+        }
+        Entry::Multiboot(rip) => {
+            (system.cs.l, system.cs.db) = (0, 1);
+            kvm_regs {
+                rip,
+                rax: multiboot::LOADER_MAGIC.into(),
+                rbx: layout::ZERO_PAGE,
+                ..registers
+            }
+        }
+    };
+    vcpu.set_sregs(&system)?;
+    vcpu.set_regs(&registers)
 }

@@ -1,0 +1,95 @@
+//! The VM's totals in Prometheus's text format. No label comes from the user or the guest.
+
+use std::collections::BTreeMap;
+
+use vpmu_core::{Demotions, Mode, Pmis, Switches};
+
+use super::http::Response;
+use crate::error::Result;
+use crate::machine::Machine;
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// By convention a name that ends in `_total` is a counter's.
+    fn add<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &str,
+        samples: impl IntoIterator<Item = (&'a str, u64)>,
+    ) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.0 += &format!("# HELP vmm_{name} {help}\n# TYPE vmm_{name} {kind}\n");
+        for (value, sample) in samples {
+            let labels =
+                if label.is_empty() { String::new() } else { format!("{{{label}=\"{value}\"}}") };
+            self.0 += &format!("vmm_{name}{labels} {sample}\n");
+        }
+    }
+}
+
+fn entries(map: &BTreeMap<String, u64>) -> impl Iterator<Item = (&str, u64)> {
+    map.iter().map(|(key, &count)| (key.as_str(), count))
+}
+
+pub fn render(machine: &Machine) -> Result<Response> {
+    let statistics = machine.vm.pmu.statistics()?;
+    let Pmis { direct, trapped, reinjected, emulated, .. } = statistics.pmis;
+    let Switches { loads, saves, refused, .. } = statistics.pmu_switches;
+    let Demotions { blocking, flooding, .. } = statistics.demotions;
+    let modes = Mode::ALL.iter().map(|&mode| (mode.name(), (mode == statistics.mode).into()));
+    let routes = [
+        ("direct", direct),
+        ("trapped", trapped),
+        ("reinjected", reinjected),
+        ("emulated", emulated),
+    ];
+
+    let mut page = Page::default();
+    page.add("paused", "Whether the VM is paused.", "", [("", machine.is_paused().into())]);
+    page.add("pmu_mode", "1 for the mode of the guest's PMU.", "mode", modes);
+    page.add("exits_total", "VM exits.", "reason", entries(&statistics.exits.by_reason));
+    page.add("pmis_total", "PMIs, by how they reached the guest.", "route", routes);
+    page.add(
+        "entries_not_direct_total",
+        "VM entries that had to trap NMIs.",
+        "reason",
+        entries(&statistics.entries_not_direct),
+    );
+    page.add(
+        "pmu_switches_total",
+        "Moves of the guest's PMU state.",
+        "kind",
+        [("load", loads), ("save", saves), ("refused", refused)],
+    );
+    page.add(
+        "nmi_replays_total",
+        "Host NMIs replayed by the timer.",
+        "",
+        [("", statistics.nmi_replays)],
+    );
+    page.add(
+        "demotions_total",
+        "vCPUs moved from direct to deferred.",
+        "reason",
+        [("blocking", blocking), ("flooding", flooding)],
+    );
+
+    let mut by_counter = BTreeMap::<_, Vec<_>>::new();
+    for slot in &machine.devices.virtio {
+        for (counter, count) in slot.counters() {
+            by_counter.entry(counter).or_default().push((slot.name.as_str(), count));
+        }
+    }
+    for (counter, devices) in by_counter {
+        page.add(
+            &format!("device_{counter}_total"),
+            &format!("The {counter} of vm.counters."),
+            "device",
+            devices,
+        );
+    }
+    Ok(Response::text("text/plain; version=0.0.4", page.0))
+}

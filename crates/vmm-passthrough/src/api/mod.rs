@@ -1,0 +1,9 @@
+//! The REST API. docs/openapi.yaml describes it.
+
+mod http;
+mod metrics;
+mod routes;
+mod server;
+
+pub use self::routes::{Outcome, Vm, answer};
+pub use self::server::Server;

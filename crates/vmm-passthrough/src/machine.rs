@@ -1,0 +1,189 @@
+//! A VM with its devices and threads: putting it together, and pausing it.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_ioctls::Kvm;
+use vpmu_core::{HostPmu, Plan, Request, Scope};
+
+use crate::boot::{self, Payload};
+use crate::command::{CopyOut, Mailbox};
+use crate::cpuid;
+use crate::devices::virtio::{Device, Place, Slot};
+use crate::devices::{Console, Devices, TestPorts};
+use crate::ending::Finish;
+use crate::error::{Context, Remedy, Result};
+use crate::hardware::Hardware;
+use crate::seccomp::{Filter, Role};
+use crate::sink::Sink;
+use crate::terminal::RawMode;
+use crate::threads::DeviceThreads;
+use crate::vcpu::{Vcpu, Vcpus};
+use crate::vm::{Vm, open_kvm};
+use crate::{Config, Serial};
+
+/// What the host has granted to a VM that does not exist yet.
+pub struct Parts {
+    pub kvm: Kvm,
+    pub hardware: Hardware,
+    pub plan: Plan,
+    copy_out: Option<CopyOut>,
+    virtio: Vec<(String, Box<dyn Device>)>,
+}
+
+/// The threads come first, so that they have stopped before the rest is dropped.
+pub struct Machine {
+    pub vcpus: Vcpus,
+    _device_threads: DeviceThreads,
+    pub devices: Arc<Devices>,
+    pub vm: Vm,
+    pub finish: Arc<Finish>,
+    pub hardware: Hardware,
+    /// Those that a snapshot holds.
+    pub msrs: Arc<[u32]>,
+    /// The terminal is the guest's keyboard.
+    pub raw_mode: Option<RawMode>,
+    paused: bool,
+}
+
+impl Parts {
+    pub fn gather(mut hardware: Hardware, pmu: Request, config: &Config) -> Result<Self> {
+        hardware.validate(config)?;
+        let kvm = open_kvm()?;
+        let plan = hardware.plan_pmu(&HostPmu::probe(&kvm)?, pmu)?;
+        let copy_out = hardware
+            .copy_out
+            .as_ref()
+            .map(|paths| CopyOut::new(paths, hardware.memory))
+            .transpose()?;
+        hardware.copy_out = copy_out.as_ref().map(|copy_out| copy_out.roots().into());
+        Ok(Self { virtio: hardware.open_virtio_devices()?, kvm, hardware, plan, copy_out })
+    }
+
+    pub fn boot(self, payload: Payload, config: &Config) -> Result<Machine> {
+        let supported =
+            self.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
+        let cpus = self.hardware.cpus;
+        self.assemble(config, |vm| {
+            let entry = payload.load(&vm.memory)?;
+            let create = |index| {
+                let leaves = cpuid::for_vcpu(&supported, cpuid::Place { index, cpus }, &vm.pmu);
+                vm.create_vcpu(index, &leaves.cannot("build the guest's CPUID")?)
+            };
+            let vcpus = (0..cpus).map(create).collect::<Result<Vec<_>>>()?;
+            boot::entry::enter(&vcpus[0].fd, entry).cannot("set the boot vCPU's registers")?;
+            Ok(vcpus)
+        })
+    }
+
+    /// `populate` fills memory and creates the vCPUs. The machine begins paused.
+    pub fn assemble(
+        self,
+        config: &Config,
+        populate: impl FnOnce(&mut Vm) -> Result<Vec<Vcpu>>,
+    ) -> Result<Machine> {
+        let Self { kvm, hardware, plan, copy_out, virtio } = self;
+        let serial = config.console(hardware.has_command());
+        let has_keyboard =
+            hardware.has_console && !hardware.has_command() && *serial == Serial::Tty;
+        let raw_mode = if has_keyboard {
+            RawMode::enter().cannot("set the terminal up").or_try("--serial file=FILE")?
+        } else {
+            None
+        };
+
+        let mut vm = Vm::new(&kvm, &plan, &hardware)?;
+        let finish = Arc::new(Finish::new().cannot("create an event")?);
+        // In domain scope only the vCPU's own thread counts for the guest.
+        let on_vcpu = hardware.pmu_scope == Scope::Domain;
+        let slot = |(index, device)| Slot::new(&vm.fd, &vm.memory, Place(index), device, on_vcpu);
+        let virtio = (0..).zip(virtio).map(slot).collect::<Result<_>>()?;
+        let idle_vcpus = populate(&mut vm)?;
+        let console = || Console::new(&vm.fd, console_output(serial, &hardware, &finish)?, &finish);
+        let devices = Arc::new(Devices {
+            console: hardware.has_console.then(console).transpose()?,
+            mailbox: copy_out
+                .map(|copy_out| Mailbox::new(&vm.fd, &vm.memory, copy_out, &finish))
+                .transpose()?,
+            test_ports: hardware
+                .test_devices
+                .then(|| TestPorts::new(hardware.memory, hardware.cpus)),
+            virtio,
+        });
+
+        let msrs = kvm.get_msr_index_list().cannot("list KVM's MSRs")?.as_slice().into();
+        let device_filter = Filter::new(Role::Device, config, &hardware)?;
+        let device_threads = DeviceThreads::start(&devices, &finish, &device_filter)?;
+        let (mut vcpus, vcpu_filter) =
+            (Vcpus::new(&finish)?, Filter::new(Role::Vcpu, config, &hardware)?);
+        for vcpu in idle_vcpus {
+            let host_cpus = config.affinity.get(&vcpu.index).cloned();
+            vcpus.start(vcpu, host_cpus, &devices, &vcpu_filter)?;
+        }
+        Ok(Machine {
+            vcpus,
+            _device_threads: device_threads,
+            devices,
+            vm,
+            finish,
+            hardware,
+            msrs,
+            raw_mode,
+            paused: true,
+        })
+    }
+}
+
+fn console_output(
+    serial: &Serial,
+    hardware: &Hardware,
+    finish: &Arc<Finish>,
+) -> Result<Option<Sink>> {
+    Ok(match serial {
+        Serial::Tty if hardware.has_command() => {
+            Some(Sink::duplicate(io::stderr(), finish).cannot("use standard error")?)
+        }
+        Serial::Tty => Some(Sink::duplicate(io::stdout(), finish).cannot("use standard output")?),
+        Serial::File(path) => Some(Sink::new(create_output(path, "--serial file=")?, finish)),
+        Serial::Null | Serial::Off => None,
+    })
+}
+
+pub fn create_output(path: &Path, option: &str) -> Result<File> {
+    File::create(path)
+        .cannot(format_args!("create {path:?}"))
+        .or_try(&format!("give {option} a path in a folder that you can write to"))
+}
+
+impl Machine {
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    /// Once this has succeeded, nothing changes the guest's memory or its vCPUs.
+    pub fn pause(&mut self) -> Result<()> {
+        let stopped = self.vcpus.each(|vcpu| {
+            vcpu.paused = true;
+            // Tells the guest's watchdogs that it was not stuck. It fails if there is no kvmclock.
+            let _ = vcpu.fd.kvmclock_ctrl();
+            Ok(())
+        });
+        stopped.inspect_err(|_| self.vcpus.resume())?;
+        self.devices.virtio.iter().for_each(Slot::pause);
+        self.paused = true;
+        Ok(())
+    }
+
+    pub fn resume(&mut self) {
+        self.devices.virtio.iter().for_each(Slot::resume);
+        self.vcpus.resume();
+        self.paused = false;
+    }
+
+    pub fn inject_nmi(&self) -> Result<()> {
+        self.vcpus.each(|vcpu| vcpu.fd.nmi().cannot("send the guest an NMI")).map(drop)
+    }
+}

@@ -1,0 +1,185 @@
+//! A vCPU's PMU in a snapshot.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
+
+use serde::{Deserialize, Serialize};
+use x86::msr;
+
+use crate::{Error, Mode, abi};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The most that KVM shows.
+const MAX_GENERAL_COUNTERS: u32 = 8;
+const MAX_FIXED_COUNTERS: u32 = 3;
+const MAX_LBR_ENTRIES: u32 = 32;
+
+const LBR_TOP: u32 = 0x1c9;
+/// The sources, the targets and the details.
+const LBR_BANKS: [u32; 3] = [0x680, 0x6c0, 0xdc0];
+const RECORD_BRANCHES: u64 = 1 << 0;
+const LBR_FROZEN: u64 = 1 << 58;
+
+/// What a vCPU's CPUID and `IA32_PERF_CAPABILITIES` show it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Shape {
+    pub general_counters: u32,
+    pub fixed_counters: u32,
+    pub lbr_format: u64,
+}
+
+impl Shape {
+    pub fn from_perfmon_leaf([eax, _, _, edx]: [u32; 4], lbr_format: u64) -> Self {
+        Self {
+            general_counters: (eax >> 8 & 0xff).min(MAX_GENERAL_COUNTERS),
+            fixed_counters: (edx & 0x1f).min(MAX_FIXED_COUNTERS),
+            lbr_format,
+        }
+    }
+
+    /// In the order of a restore: nothing counts before its value is in place.
+    fn registers(self) -> Vec<u32> {
+        let bank = |first: u32, count: u32| first..first + count;
+        let mut registers: Vec<_> = bank(msr::IA32_PMC0, self.general_counters)
+            .chain(bank(msr::IA32_FIXED_CTR0, self.fixed_counters))
+            .chain(bank(msr::IA32_PERFEVTSEL0, self.general_counters))
+            .collect();
+        if self.lbr_format != 0 {
+            registers.extend([msr::MSR_LBR_SELECT, LBR_TOP]);
+            registers.extend(LBR_BANKS.into_iter().flat_map(|first| bank(first, MAX_LBR_ENTRIES)));
+        }
+        if self.general_counters > 0 {
+            // DEBUGCTL ends a freeze, so it comes before the status that may show one.
+            registers.extend([
+                msr::IA32_DEBUGCTL,
+                msr::IA32_FIXED_CTR_CTRL,
+                msr::IA32_PERF_GLOBAL_STAUS,
+                msr::IA32_PERF_GLOBAL_CTRL,
+            ]);
+        }
+        registers
+    }
+}
+
+/// One vCPU's Intel PMU: counters, controls, overflow bits and branch records. It fits any mode.
+///
+/// A pending PMI is in `KVM_GET_LAPIC` and `KVM_GET_VCPU_EVENTS`, which a VMM saves anyway. The
+/// serialized form is versioned, and later releases read all earlier versions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PmuState {
+    format_version: u32,
+    shape: Shape,
+    /// By MSR number.
+    registers: BTreeMap<u32, u64>,
+}
+
+impl PmuState {
+    fn check_fit(&self, here: Shape) -> Result<(), Error> {
+        let Shape { general_counters, fixed_counters, lbr_format } = self.shape;
+        let reason = if self.format_version > FORMAT_VERSION {
+            format!("it has format version {}, from a later release", self.format_version)
+        } else if general_counters > here.general_counters || fixed_counters > here.fixed_counters {
+            format!(
+                "the guest has {general_counters} general and {fixed_counters} fixed counters, and would get {} and {} here",
+                here.general_counters, here.fixed_counters
+            )
+        } else if lbr_format != 0 && lbr_format != here.lbr_format {
+            format!(
+                "the guest has branch records of format {lbr_format}, and would not get those here"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::StateDoesNotFit { reason })
+    }
+}
+
+/// Saves and restores one vCPU's PMU. Use it on that vCPU's thread, outside `KVM_RUN`.
+#[derive(Clone, Copy, Debug)]
+pub struct VcpuPmu {
+    pub(crate) shape: Shape,
+    pub(crate) began_as: Mode,
+}
+
+impl VcpuPmu {
+    /// Whether an MSR of `KVM_GET_MSR_INDEX_LIST` must be left to this type. Among them are some
+    /// that only an emulated PMU has, and some whose writes reset it.
+    pub fn owns_msr(&self, number: u32) -> bool {
+        const ALL: Shape = Shape {
+            general_counters: MAX_GENERAL_COUNTERS,
+            fixed_counters: MAX_FIXED_COUNTERS,
+            lbr_format: 1,
+        };
+        number == msr::IA32_PERF_CAPABILITIES
+            || number == msr::IA32_PERF_GLOBAL_OVF_CTRL
+            || ALL.registers().contains(&number)
+    }
+
+    /// Reads the state. The vCPU can go on afterwards.
+    pub fn save(&self, vcpu: &impl AsRawFd) -> Result<PmuState, Error> {
+        let mut registers = BTreeMap::new();
+        for number in self.shape.registers() {
+            // Some CPUs have fewer branch records.
+            let value = abi::read_msr(vcpu, number).map_err(Error::during("save a vCPU's PMU"))?;
+            registers.extend(value.map(|value| (number, value)));
+        }
+        Ok(PmuState { format_version: FORMAT_VERSION, shape: self.shape, registers })
+    }
+
+    /// Gives the state to a vCPU that has not run, after its other MSRs. It is refused if the vCPU
+    /// has fewer counters, or lacks the branch records.
+    pub fn restore(&self, vcpu: &impl AsRawFd, state: &PmuState) -> Result<(), Error> {
+        state.check_fit(self.shape)?;
+        let mut registers = state.registers.clone();
+        if !self.began_as.is_passthrough() {
+            freeze_as_emulation_does(&mut registers);
+        }
+        for number in state.shape.registers() {
+            let Some(&value) = registers.get(&number) else { continue };
+            if !abi::write_msr(vcpu, number, value)
+                .map_err(Error::during("restore a vCPU's PMU"))?
+            {
+                let reason = format!("KVM does not take {value:#x} for MSR {number:#x}");
+                return Err(Error::StateDoesNotFit { reason });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// KVM's emulation has no status bit for frozen branch records, and turns them off instead.
+fn freeze_as_emulation_does(registers: &mut BTreeMap<u32, u64>) {
+    let status = registers.get(&msr::IA32_PERF_GLOBAL_STAUS).copied().unwrap_or(0);
+    if status & LBR_FROZEN != 0 {
+        registers.insert(msr::IA32_PERF_GLOBAL_STAUS, status & !LBR_FROZEN);
+        registers.entry(msr::IA32_DEBUGCTL).and_modify(|control| *control &= !RECORD_BRANCHES);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = r#"{"format_version": 1, "registers": {"193": 7, "473": 2049, "910": 288230376151711745},
+        "shape": {"general_counters": 8, "fixed_counters": 3, "lbr_format": 5}}"#;
+
+    #[test]
+    fn version_1_fits_only_a_pmu_that_has_all_that_the_guest_had() {
+        let state: PmuState = serde_json::from_str(VERSION_1).unwrap();
+        let refusal = |here| state.check_fit(here).unwrap_err().to_string();
+        assert!(state.check_fit(state.shape).is_ok());
+        assert!(
+            refusal(Shape { general_counters: 4, ..state.shape }).contains("would get 4 and 3")
+        );
+        assert!(refusal(Shape { lbr_format: 0, ..state.shape }).contains("branch records"));
+        assert!(PmuState { format_version: 2, ..state.clone() }.check_fit(state.shape).is_err());
+    }
+
+    #[test]
+    fn frozen_records_stay_frozen_under_emulation() {
+        let mut state: PmuState = serde_json::from_str(VERSION_1).unwrap();
+        freeze_as_emulation_does(&mut state.registers);
+        assert_eq!(state.registers, [(193, 7), (473, 2048), (910, 1)].into());
+    }
+}

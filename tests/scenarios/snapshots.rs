@@ -1,0 +1,90 @@
+//! Snapshots, and the PMU in them.
+
+use crate::harness::Host::{Amd, Intel, Skidding};
+use crate::harness::with_api;
+
+const SAVE: &str = r#"api PUT vm.pause; api PUT vm.snapshot '{"destination_url": "file://saved"}'"#;
+const QUIT: &str = "api PUT vmm.shutdown; wait $vmm";
+const RESTORE: &str = "vmm-passthrough --restore source_url=file://saved";
+
+#[test]
+#[ignore = "needs the lab"]
+fn guest_goes_on_with_its_input_its_disk_and_its_results_in_another_vmm() {
+    let guest = "echo before > /dev/vda; echo; read -r word; taskset 2 head -n 1 /dev/vda; \
+                 dd if=/dev/vda count=1 iflag=direct status=none | head -n 1; sleep 1; echo $word > result; exit 7";
+    let session = Amd.succeed(&with_api(
+        "",
+        &format!(
+            r#"{QUIT}; truncate -s 1M disk; mkfifo input; exec 8<> input
+               vmm-passthrough --api-socket api.sock --kernel /lab/run/vmlinuz-cloud --cpus boot=2 --memory size=256M --disk disk \
+                   --copy /lab/run/cloud-modules --copy /bin --copy-out result -- load_virtio sh -c '{guest}' < input > output & vmm=$!
+               read -r _ < output; {SAVE}; {QUIT}
+               echo after | {RESTORE}; echo status=$?; cat result
+               start_vmm; api PUT vm.restore '{{"source_url": "file://absent"}}'; api PUT vm.restore '{{"source_url": "file://saved"}}'
+               api GET vm.info | grep -o Paused; api PUT vm.resume; wait $vmm; echo status=$?"#
+        ),
+    ));
+    assert!(session.stdout.contains("\nbefore\nbefore\nstatus=7\nafter\n"));
+    assert!(session.stdout.ends_with("\nPaused\nvm.resume=204\nstatus=7\n"));
+    assert_eq!(session.figures("vm.restore"), [500, 204]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn full_disk_loses_no_earlier_snapshot_and_a_damaged_one_is_refused() {
+    let session = Amd.succeed(&with_api(
+        "--kernel /lab/run/vmlinux --memory size=128M -- sh -c 'echo; sleep 5; echo whole'",
+        &format!(
+            r#"mkdir saved; mount -t tmpfs tmpfs saved; read -r _ < output; {SAVE}
+               mount -o remount,size=$(($(stat -c %s saved/vm.snapshot) + 1000000)) saved
+               api PUT vm.snapshot '{{"destination_url": "file://saved"}}'; {QUIT}; ls -A saved; {RESTORE}
+               printf '\252\125' | dd of=saved/vm.snapshot bs=1 seek=3000000 conv=notrunc status=none; {RESTORE}; echo status=$?
+               truncate -s 100 saved/vm.snapshot; {RESTORE}; echo status=$?; umount saved"#
+        ),
+    ));
+    assert_eq!(
+        (session.figures("vm.snapshot"), session.figures("status")),
+        (vec![204, 500], vec![125; 2])
+    );
+    assert!(
+        session.stdout.contains("No space left on device")
+            && session.stdout.contains("=204\nvm.snapshot\nwhole\n")
+    );
+    assert!(
+        session.stderr.contains("the checksum of its memory is wrong")
+            && session.stderr.contains("it ends early")
+    );
+}
+
+/// The guest spends half of its time in its PMI handler.
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_mode() {
+    let session = Intel.succeed(&with_api(
+        "--kernel /lab/run/vmlinux --memory size=96M --pmu mode=direct,lbr=on --copy /lab/run/branch_loop \
+         -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 lbr'",
+        &format!(
+            "read -r _ < output; usleep 2000; {SAVE}; api GET /metrics | sed -n 's/.*route=.direct.. /before=/p'; {QUIT}
+             for mode in direct deferred emulated; do {RESTORE} --pmu mode=$mode; done
+             ! {RESTORE} --pmu mode=off"
+        ),
+    ));
+    assert!((10..590).contains(&session.figure("before")), "it was not in the middle");
+    for (name, expected) in [("count", 6_000_001), ("at_loop", 600), ("foreign", 0)] {
+        assert_eq!(session.figures(name), [expected; 3], "{name}");
+    }
+    assert!(session.figures("recorded").iter().all(|&records| records > 600 * 32 - 32));
+    assert!(session.stderr.contains("its PMU is off"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_interrupt_that_is_on_its_way_or_in_service_shows_in_kvms_own_state() {
+    for mode in ["deferred", "direct"] {
+        let seen = Skidding(2500).succeed(&format!("./stress {mode} show-pmi"));
+        assert_eq!(
+            seen.stdout,
+            "on its way: masked=1 pending=1 blocked=0\nin service: masked=1 pending=0 blocked=1\n"
+        );
+    }
+}

@@ -1,0 +1,45 @@
+//! What another VMM sees of the shim and of vpmu-core.
+
+use anyhow::Result;
+use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_ioctls::Kvm;
+use vpmu_core::{HostPmu, Mode, Request};
+use vpmu_selftest::guest::Op::{Branches, Spin};
+use vpmu_selftest::guest::registers::{AS_NMI, USER_BRANCHES};
+use vpmu_selftest::guest::{Field, TestVm};
+
+use crate::PERIOD;
+
+/// Prints the error of each call that comes too early or too late.
+pub fn misorder(mode: Mode) -> Result<()> {
+    let kvm = Kvm::new()?;
+    let plan = HostPmu::probe(&kvm)?.plan(Request::Exactly(mode))?;
+    let vm = kvm.create_vm()?;
+    let mut errors = vec![plan.enable(&vm).err()];
+    vm.create_irq_chip()?;
+    let mut pmu = plan.enable(&vm)?;
+    let vcpu = vm.create_vcpu(0)?;
+    errors.extend([plan.enable(&vm).err(), pmu.add_vcpu(&vcpu).err()]);
+    vcpu.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
+    errors.push(pmu.add_vcpu(&vcpu).err());
+    errors.iter().flatten().for_each(|error| println!("{error}"));
+    Ok(())
+}
+
+/// Leaves the guest while its PMI skids, and then from inside the handler, before it rearms.
+pub fn show_pmi(mode: Mode) -> Result<()> {
+    const MASK_BYTE_OF_LVTPC: usize = 0x342;
+    for (moment, program) in
+        [("on its way", &[Branches(PERIOD)][..]), ("in service", &[Branches(PERIOD), Spin(10_000)])]
+    {
+        let (_vm, mut vcpu) = TestVm::new(mode)?;
+        vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+        vcpu.mailbox.set(Field::RearmWith, 0);
+        vcpu.mailbox.set(Field::StopInHandler, 1);
+        vcpu.try_run(program)?;
+        let masked = vcpu.fd.get_lapic()?.regs[MASK_BYTE_OF_LVTPC] & 1;
+        let nmi = vcpu.fd.get_vcpu_events()?.nmi;
+        println!("{moment}: masked={masked} pending={} blocked={}", nmi.pending, nmi.masked);
+    }
+    Ok(())
+}

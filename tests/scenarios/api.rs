@@ -5,10 +5,10 @@ use serde_json::Value;
 use crate::harness::Host::{Amd, Intel};
 use crate::harness::{Outcome, with_api};
 
-/// The body of the nth response of a route.
-fn body(outcome: &Outcome, route: &str, nth: usize) -> Value {
+/// The body of the nth response whose line of status begins so.
+fn body(outcome: &Outcome, status: &str, nth: usize) -> Value {
     let lines: Vec<_> = outcome.stdout.lines().collect();
-    let mut responses = lines.windows(2).filter(|pair| pair[1].starts_with(&format!("{route}=")));
+    let mut responses = lines.windows(2).filter(|pair| pair[1].starts_with(status));
     serde_json::from_str(responses.nth(nth).unwrap()[0]).unwrap()
 }
 
@@ -74,7 +74,7 @@ fn pmu_mode_of_a_running_vm_changes_and_the_metrics_show_it() {
            usleep 100; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,
     ));
     assert_eq!(session.figures("vm.pmu"), [204, 409, 200]);
-    let pmu = body(&session, "vm.pmu", 2);
+    let pmu = body(&session, "vm.pmu=200", 0);
     assert_eq!(pmu["mode"], "direct");
     for route in ["trapped", "direct"] {
         let pmis = pmu["statistics"]["pmis"][route].as_u64().unwrap();

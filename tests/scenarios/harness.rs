@@ -120,12 +120,14 @@ pub fn with_parameter(name: &str, value: &str) -> String {
 /// Shell commands that start a VMM with the API in a new folder, and run a session beside it. The
 /// session has `api`, the VMM's ID in `$vmm`, and its standard output in the pipe `output`.
 ///
-/// `start_vmm OPTIONS` starts the next. The VMM yields to the session, so that the guest gets on
-/// only while that waits.
+/// `start_vmm OPTIONS` starts the next.
 pub fn with_api(options: &str, session: &str) -> String {
     format!(
         "PATH=$PATH:/lab/run; cd $(mktemp -d); mkfifo output; exec 9<> output
-         start_vmm() {{ nice -n 19 vmm-passthrough --api-socket path=api.sock \"$@\" > output & vmm=$!; wait_for test -S api.sock; }}
+         start_vmm() {{
+             vmm-passthrough --api-socket path=api.sock \"$@\" > output & vmm=$!
+             until test -S api.sock; do kill -0 $vmm || exit; usleep 10000; done
+         }}
          trap 'kill $vmm 2> /dev/null; wait; rm -r $PWD' EXIT
          start_vmm {options}
          {session}"

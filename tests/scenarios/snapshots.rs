@@ -21,7 +21,7 @@ fn guest_goes_on_with_its_input_its_disk_and_its_results_in_another_vmm() {
                read -r _ < output; {SAVE}; {QUIT}
                echo after | {RESTORE}; echo status=$?; cat result
                start_vmm; api PUT vm.restore '{{"source_url": "file://absent"}}'; api PUT vm.restore '{{"source_url": "file://saved"}}'
-               api GET vm.info | grep -o Paused; api PUT vm.resume; wait $vmm; echo status=$?"#
+               api GET vm.info | grep -o Paused && api PUT vm.resume && wait $vmm; echo status=$?"#
         ),
     ));
     assert!(session.stdout.contains("\nbefore\nbefore\nstatus=7\nafter\n"));
@@ -64,7 +64,10 @@ fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_m
         "--kernel /lab/run/vmlinux --memory size=96M --pmu mode=direct,lbr=on --copy /lab/run/branch_loop \
          -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 lbr'",
         &format!(
-            "read -r _ < output; usleep 2000; {SAVE}; api GET /metrics | sed -n 's/.*route=.direct.. /before=/p'; {QUIT}
+            "put_first $vmm sh -c 'read -r _ < output
+                 until test $(api GET /metrics | sed -n \"s/.*route=.direct.. //p\") -gt 10; do usleep 1500; done
+                 api PUT vm.pause'
+             {SAVE}; api GET /metrics | sed -n 's/.*route=.direct.. /before=/p'; {QUIT}
              for mode in direct deferred emulated; do {RESTORE} --pmu mode=$mode; done
              ! {RESTORE} --pmu mode=off"
         ),

@@ -33,6 +33,8 @@ pub fn show_pmi(mode: Mode) -> Result<()> {
         [("on its way", &[Branches(PERIOD)][..]), ("in service", &[Branches(PERIOD), Spin(10_000)])]
     {
         let (_vm, mut vcpu) = TestVm::new(mode)?;
+        // So that no first touch of a page adds an exit.
+        let [] = vcpu.run(&[Branches(1)])?;
         vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
         vcpu.mailbox.set(Field::RearmWith, 0);
         vcpu.mailbox.set(Field::StopInHandler, 1);

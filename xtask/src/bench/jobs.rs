@@ -136,7 +136,7 @@ impl Group {
                 jobs.into_iter().flatten().collect()
             }
             Self::Neighbours => {
-                let workload = lose_samples("-m 64", &[FREQUENCIES[0], FREQUENCIES[2]]);
+                let workload = lose_samples("-m 64", &FREQUENCIES[2..]);
                 let beside = |column, measured: &str| {
                     let neighbour = in_guest(column, "", &endless_profile(scale));
                     HostCommand { text: meanwhile(&neighbour.text, measured), ..neighbour }

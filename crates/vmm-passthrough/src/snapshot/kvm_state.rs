@@ -3,7 +3,7 @@
 use kvm_bindings::*;
 use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
-use vpmu_core::{PmuState, VmPmu};
+use vpmu_core::{Cpu, PmuState, Vendor, VmPmu};
 use x86::msr;
 
 use crate::error::{Context, Error, Remedy, Result};
@@ -78,6 +78,16 @@ fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
     (vcpu.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
 }
 
+/// KVM reports the task register as busy, though SVM keeps it as available. QEMU's emulation of SVM
+/// honours no I/O bitmap of a busy one.
+fn as_the_cpu_had_them(mut registers: kvm_sregs) -> kvm_sregs {
+    const BUSY: u8 = 1 << 1;
+    if Cpu::probe().vendor == Vendor::Amd {
+        registers.tr.type_ &= !BUSY;
+    }
+    registers
+}
+
 impl VcpuState {
     /// The first call may take in a pending INIT, and the others may make events pending.
     pub fn save(Vcpu { fd, pmu, .. }: &Vcpu, listed_msrs: &[u32]) -> Result<Self> {
@@ -129,11 +139,14 @@ impl VcpuState {
             if vcpu.get_tsc_khz()? != self.tsc_khz {
                 vcpu.set_tsc_khz(self.tsc_khz)?;
             }
-            vcpu.set_sregs(&self.special_registers)?;
+            vcpu.set_sregs(&as_the_cpu_had_them(self.special_registers))?;
             vcpu.set_regs(&self.registers)?;
             // SAFETY: this process has enabled no feature that makes the area larger than the struct.
             unsafe { vcpu.set_xsave(&self.xsave) }?;
-            vcpu.set_xcrs(&self.xcrs)?;
+            // A host without XSAVE has none, and refuses even the empty list.
+            if self.xcrs.nr_xcrs > 0 {
+                vcpu.set_xcrs(&self.xcrs)?;
+            }
             vcpu.set_debug_regs(&self.debug_registers)?;
             vcpu.set_mp_state(self.mp_state)?;
             vcpu.set_lapic(&self.local_apic)

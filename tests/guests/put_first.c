@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+/*
+ * put_first PID COMMAND [ARGS]...
+ *
+ * Runs the command, with real-time priority for it and for the main thread of a VMM. On one CPU the
+ * guest then gets on only while both sleep.
+ */
+#include <sched.h>
+
+#include "workload.h"
+
+int main(int argc, char **argv)
+{
+	struct sched_param priority = { 1 };
+
+	if (argc < 3 || sched_setscheduler(argument(argc, argv, 1, 0), SCHED_FIFO, &priority) ||
+	    sched_setscheduler(0, SCHED_FIFO, &priority))
+		err(2, "it needs a process, a command, and root");
+	execvp(argv[2], argv + 2);
+	err(127, "%s", argv[2]);
+}

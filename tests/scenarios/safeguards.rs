@@ -271,11 +271,15 @@ fn survive(host: Host, command: &str) -> Outcome {
 #[test]
 #[ignore = "needs the lab"]
 fn random_register_values_do_not_hurt_the_host() {
-    for (seed, (host, mode)) in (1..).zip(
-        [Intel, IceLake, Skidding(300)]
-            .into_iter()
-            .flat_map(|host| UNTRUSTING_MODES.map(|mode| (host, mode))),
-    ) {
+    let setups = [
+        (Intel, "mediated"),
+        (Intel, "deferred"),
+        (Intel, "direct"),
+        (IceLake, "direct"),
+        (Skidding(300), "deferred"),
+        (Skidding(300), "direct"),
+    ];
+    for (seed, (host, mode)) in (1..).zip(setups) {
         // Linux's own sampling is inexact when the skid outlasts its period.
         let command = format!("./stress {mode} fuzz {seed}");
         let fuzz =

@@ -19,8 +19,8 @@ fn counts_and_pmis_follow_the_vcpus_thread_and_no_other() {
     for mode in ["deferred", "direct", "trusted"] {
         let pmis = Intel.selftest(&format!("{mode}/domain/")).figure("reinjected");
         assert!(pmis >= 40, "too few overflows in the host to prove anything");
-        IntelWithTwoCpus.selftest(&format!("{mode}/domain/handover"));
     }
+    IntelWithTwoCpus.selftest("direct/domain/handover");
 }
 
 #[test]

@@ -57,6 +57,25 @@ impl Hardware {
         }
     }
 
+    /// Takes what a restore may change. A setting at its default is one that was not given.
+    pub fn amend(&mut self, config: &Config) -> Result<()> {
+        let default = Config::default();
+        if ![default.cpus, self.cpus].contains(&config.cpus)
+            || ![default.memory, self.memory].contains(&config.memory)
+            || config.pmu_lbr && !self.pmu_lbr
+        {
+            return Err(Error::new(
+                "a restored guest keeps its vCPUs and its memory, and cannot gain LBR",
+            )
+            .try_this("leave out boot=, size= and lbr="));
+        }
+        if config.pmu_scope != default.pmu_scope {
+            self.pmu_scope = config.pmu_scope;
+        }
+        self.pmu_filter = config.pmu_filter.clone().or(self.pmu_filter.take());
+        Ok(())
+    }
+
     pub fn has_command(&self) -> bool {
         self.copy_out.is_some()
     }

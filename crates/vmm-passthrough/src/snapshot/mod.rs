@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use serde::{Deserialize, Serialize};
-use vpmu_core::{Mode, Request, Scope};
+use vpmu_core::{Mode, Request};
 
 use self::kvm_state::{VcpuState, VmState};
 use crate::devices::DevicesState;
@@ -62,10 +62,7 @@ pub fn restore(
     }
 
     let saved_mode = hardware.pmu_mode;
-    if config.pmu_scope != Scope::Guest {
-        hardware.pmu_scope = config.pmu_scope;
-    }
-    hardware.pmu_filter = config.pmu_filter.clone().or(hardware.pmu_filter);
+    hardware.amend(config)?;
     let parts =
         Parts::gather(hardware, restore.pmu.unwrap_or(Request::Exactly(saved_mode)), config)?;
     if (parts.plan.mode() == Mode::Off) != (saved_mode == Mode::Off) {

@@ -75,7 +75,7 @@ pub struct Args {
     #[arg(long, value_name = "path=FILE", value_parser = values::api_socket)]
     api_socket: Option<PathBuf>,
     /// Start from a snapshot. With --api-socket it stays paused, unless resume=on follows
-    #[arg(long, value_name = "source_url=file://FOLDER", conflicts_with = "memory", value_parser = values::restore)]
+    #[arg(long, value_name = "source_url=file://FOLDER", value_parser = values::restore)]
     restore: Option<Restore>,
     /// Filter each thread's system calls: true, false or log
     #[arg(long, value_name = "HOW", default_value = "true", value_parser = values::seccomp)]

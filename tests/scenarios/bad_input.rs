@@ -135,7 +135,7 @@ fn guest_that_panics() {
         "panicked: sysrq triggered crash",
         "--serial tty",
     );
-    Amd.refuse("vmm --serial null", "panicked", "--initramfs FILE, or -- COMMAND");
+    Amd.refuse("vmm --serial null", "panicked", "--initramfs FILE, a --disk");
     Amd.refuse("vmm --serial off --cmdline reboot=k", "panicked", "--serial tty");
 }
 

@@ -13,7 +13,7 @@ pub const FREQUENCIES: [u64; 3] = [10_000, 8_000, 6_000];
 const PERFS_DEFAULT_FREQUENCY: u64 = 4_000;
 const PAPERS_TURNS: u64 = 100_000_000;
 
-/// The job whose samples are three times as large, and so fill the buffer within a time slice.
+/// The job whose samples are three times as large, and so leave perf less time.
 pub const LARGE_SAMPLES: &str = "alone, with registers";
 
 /// The numbers of PMIs in 100,000 branches.

@@ -65,11 +65,9 @@ pub fn table(results: &Results, scale: Scale) -> Table {
             })
             .sum()
     };
-    let where_stock_loses = lost(STOCK).filter(|&lost| lost > 0.0);
-    add(
-        "samples lost / bare host, direct",
-        where_stock_loses.and_then(|_| Some(lost("direct")? / lost(BARE)?)),
-        1.2,
-    );
+    if let (Some(stock), Some(bare)) = (lost(STOCK), lost(BARE)) {
+        let name = format!("samples lost, direct, where stock KVM loses {stock}");
+        add(&name, lost("direct"), 1.2 * bare);
+    }
     table
 }

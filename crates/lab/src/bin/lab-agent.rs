@@ -67,7 +67,10 @@ fn open_port() -> Result<File> {
     let port = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(PORT)?;
     let mut settings = termios::tcgetattr(&port)?;
     termios::cfmakeraw(&mut settings);
-    termios::cfsetspeed(&mut settings, BaudRate::B115200)?;
+    // Lockdep keeps interrupts off for so long that the port would overrun at full speed.
+    let has_lockdep = std::fs::exists("/proc/lockdep")?;
+    let speed = if has_lockdep { BaudRate::B4800 } else { BaudRate::B115200 };
+    termios::cfsetspeed(&mut settings, speed)?;
     termios::tcsetattr(&port, SetArg::TCSANOW, &settings)?;
     Ok(port)
 }

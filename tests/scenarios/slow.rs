@@ -75,7 +75,7 @@ fn rr_replays_what_it_recorded(mode: &str) {
         &mut Machine::boot(&config).unwrap(),
         &format!(
             "./stress {mode} stay-masked > /dev/null & \
-             vmm --pmu mode={mode} --stats stats.json --copy usr --copy two_threads -- ./record_and_replay && cat stats.json"
+             vmm --pmu mode={mode} --stats stats.json --copy usr --copy /bin --copy two_threads -- ./record_and_replay && cat stats.json"
         ),
     );
     assert_eq!(guest.status, 0);

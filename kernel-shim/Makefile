@@ -37,7 +37,8 @@ stage:
 		rm -rf $(BUILD)/staged $(BUILD)/arch/x86/kvm $(BUILD)/virt/kvm; \
 		tar -C $(KSRC) -cf - arch/x86/kvm virt/kvm | tar -C $(BUILD) -xf -; \
 		patch -d $(BUILD) -p1 --batch --forward --fuzz=0 < $(PATCH) || \
-			{ echo "error: the shim does not fit this kernel; it needs Linux 6.12" >&2; exit 1; }; \
+			{ echo "error: the shim's patch does not fit this kernel's source" >&2; \
+			  echo "  try: Linux 6.12 LTS, or a later release of the shim" >&2; exit 1; }; \
 		cp $(BUILD)/wanted $(BUILD)/staged; \
 	fi; \
 	for file in $(SOURCES) $(UAPI); do \

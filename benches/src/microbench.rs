@@ -1,12 +1,12 @@
 //! `microbench MODE [NAME]...` prints what one turn of each operation costs, as lines of
 //! `NAME ticks=T exits=E msr_accesses=M`. Only the lab counts the last two.
 
-use std::arch::asm;
 use std::sync::Barrier;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
 use benches::{Guest, OPERATIONS, Operation, PMI_ROUND_TRIP, VCPU_SWITCH};
+use lab_probe::{ALL_EXITS, CLOSE_PROFILE, MSR_ACCESSES, OPEN_PROFILE, ask};
 use vpmu_core::{Mode, Request};
 use vpmu_selftest::scheduling::{join, pin_this_thread, usable_cpus};
 
@@ -14,35 +14,19 @@ const TURNS: u32 = 200;
 /// The least of so many is taken, as it is the one that no timer has disturbed.
 const ATTEMPTS: usize = 3;
 
-const EXITS: u32 = 0xffff;
-const MSR_ACCESSES: u32 = 0x1_0000;
-const OPEN_PROFILE: u32 = 0x1_0001;
-const CLOSE_PROFILE: u32 = 0x1_0002;
-
-/// As `ask_lab` in guests/workload.h.
-fn ask_lab(request: u32) -> u64 {
-    const ADDRESS: u64 = 0x4c41_4245_5849_5453;
-    let (mut low, mut high) = (0_u32, 0_u32);
-    // SAFETY: a prefetch cannot fault, and the emulator changes only these registers.
-    unsafe {
-        asm!("prefetchnta [{}]", in(reg) ADDRESS, in("ecx") request, inout("eax") low, inout("edx") high);
-    }
-    u64::from(high) << 32 | u64::from(low)
-}
-
 /// Ticks, exits and MSR accesses.
 type Cost = [u64; 3];
 
 fn cost_of(mut work: impl FnMut() -> Result<()>) -> Result<Cost> {
     // SAFETY: every x86-64 CPU has RDTSC.
-    let now = || [unsafe { x86::time::rdtsc() }, ask_lab(EXITS), ask_lab(MSR_ACCESSES)];
+    let now = || [unsafe { x86::time::rdtsc() }, ask(ALL_EXITS), ask(MSR_ACCESSES)];
     let mut least = [u64::MAX; 3];
     for _ in 0..ATTEMPTS {
-        ask_lab(OPEN_PROFILE);
+        ask(OPEN_PROFILE);
         let start = now();
         work()?;
         let end = now();
-        ask_lab(CLOSE_PROFILE);
+        ask(CLOSE_PROFILE);
         least = least.min(std::array::from_fn(|index| end[index] - start[index]));
     }
     Ok(least)

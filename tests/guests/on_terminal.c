@@ -54,7 +54,7 @@ int main(int argc, char **argv)
 	tcgetattr(terminal, &original);
 	/* Unbuffered, so that the transcript survives the alarm. */
 	setbuf(stdout, NULL);
-	alarm(240);
+	alarm(600);
 
 	command = fork();
 	if (!command) {

@@ -47,3 +47,15 @@ fn input_piped_in_during_boot_is_not_lost_and_the_console_can_be_a_file() {
     let logged = Amd.succeed("vmm --serial file=console.log --cmdline ignore_loglevel -- true && grep -c 'Linux version' console.log");
     assert_eq!(logged.stdout, "1\n");
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn socket_gives_each_new_client_the_recent_output_and_the_keyboard() {
+    let host = Amd.succeed(
+        r#"./make_initramfs; vmm --initramfs shell.cpio --cmdline quiet --serial socket=console.sock & vmm=$!
+           ./wait_for test -S console.sock; stat -c %a console.sock
+           echo 'echo $((6*7))' | ./connect console.sock > first & ./wait_for grep 42 first
+           echo 'poweroff -f' | ./connect console.sock | grep -c 42; wait $vmm && wait && ! test -e console.sock"#,
+    );
+    assert_eq!(host.stdout, "600\n1\n");
+}

@@ -28,7 +28,7 @@ impl Host {
         let mut config = Config { copy: build::guest_programs().unwrap(), ..Config::default() };
         let programs = build::Programs::build().unwrap();
         config.copy.extend([programs.stress, programs.microbench, programs.branch_coverage]);
-        config.copy.extend([build::embedding_example().unwrap(), "/usr/bin/curl".into()]);
+        config.copy.extend([programs.embed, "/usr/bin/curl".into()]);
         config.checked = std::env::var_os("LAB_CHECKED").is_some();
         config.timeout = Duration::from_secs(if config.checked { 900 } else { 300 });
         match self {

@@ -6,9 +6,13 @@ use crate::harness::Host::{Intel, IntelWithTwoCpus};
 #[ignore = "needs the lab"]
 fn io_costs_far_more_in_domain_scope_and_computing_nearly_the_same() {
     let [guest, domain] = ["guest", "domain"].map(|scope| {
-        Intel.succeed(&format!("vmm --pmu mode=direct,scope={scope} -- ./io_or_compute"))
+        Intel.succeed(&format!(
+            "head -c 4194304 /dev/zero > /tmp/{scope}; vmm --pmu mode=direct,scope={scope} --disk /tmp/{scope} -- ./io_or_compute"
+        ))
     });
     assert!(guest.figure("io") < 10_000 && domain.figure("io") > 100 * guest.figure("io"));
+    // The host copies no more than 8 bytes in a tick.
+    assert!(domain.figure("disk") > guest.figure("disk") + (4 << 20) / 8);
     let (alone, with_host) = (guest.figure("compute"), domain.figure("compute"));
     assert!(alone >= 2_000_000 && with_host.abs_diff(alone) < alone / 100);
 }

@@ -1,6 +1,6 @@
 //! Snapshots, and the PMU in them.
 
-use crate::harness::Host::{Amd, Intel, Skidding};
+use crate::harness::Host::{Amd, IceLake, Intel, Skidding};
 use crate::harness::with_api;
 
 const SAVE: &str = r#"api PUT vm.pause; api PUT vm.snapshot '{"destination_url": "file://saved"}'"#;
@@ -38,7 +38,7 @@ fn full_disk_loses_no_earlier_snapshot_and_a_damaged_one_is_refused() {
             r#"mkdir saved; mount -t tmpfs tmpfs saved; read -r _ < output; {SAVE}
                mount -o remount,size=$(($(stat -c %s saved/vm.snapshot) + 1000000)) saved
                api PUT vm.snapshot '{{"destination_url": "file://saved"}}'; {QUIT}; ls -A saved; {RESTORE}
-               {RESTORE} --cpus boot=2; echo status=$?
+               {RESTORE} --memory size=512M; echo status=$?
                printf '\252\125' | dd of=saved/vm.snapshot bs=1 seek=3000000 conv=notrunc status=none; {RESTORE}; echo status=$?
                truncate -s 100 saved/vm.snapshot; {RESTORE}; echo status=$?; umount saved"#
         ),
@@ -92,4 +92,15 @@ fn pmu_interrupt_that_is_on_its_way_or_in_service_shows_in_kvms_own_state() {
             "on its way: masked=1 pending=1 blocked=0\nin service: masked=1 pending=0 blocked=1\n"
         );
     }
+}
+
+/// It is of the kernel `hold_counter`, saved on the Ice Lake machine. It must never be made anew.
+#[test]
+#[ignore = "needs the lab"]
+fn stored_snapshot_of_version_1_resumes_but_not_with_fewer_counters() {
+    let restore = format!(
+        "cd $(mktemp -d); mkdir saved; cp /lab/run/version-1 saved/vm.snapshot; echo | {RESTORE}"
+    );
+    assert_eq!(IceLake.run(&restore).status, 21 << 1 | 1);
+    Intel.refuse(&restore, "the guest has 8 general and 3 fixed counters, and would get 4", "host");
 }

@@ -9,14 +9,7 @@ use crate::harness::run_on;
 #[ignore = "needs the lab"]
 fn qemu_gets_passthrough_from_the_hosts_default_mode_and_our_emulated_mode_does_not() {
     let mut config = Intel.config();
-    config.copy.extend(
-        [
-            "/usr/bin/qemu-system-x86_64",
-            "/usr/share/qemu/bios-microvm.bin",
-            "/usr/share/qemu/pvh.bin",
-        ]
-        .map(Into::into),
-    );
+    config.copy.extend(lab::build::QEMU_FILES.map(Into::into));
     let mut machine = Machine::boot(&config).unwrap();
 
     let qemu = run_on(&mut machine, "load-kvm vpmu_default_mode=direct && ./run_qemu");

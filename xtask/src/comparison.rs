@@ -49,6 +49,8 @@ const WORKLOADS: [&str; 9] = [
 pub struct Runner {
     pub site: Site,
     programs: Programs,
+    /// Other people's programs, beside the workloads.
+    tools: Vec<PathBuf>,
     /// By whether they have stock KVM.
     machines: BTreeMap<bool, Machine>,
     folder: TempDir,
@@ -56,7 +58,7 @@ pub struct Runner {
 
 impl Runner {
     /// Chooses the real host if it has the shim, and says which it chose.
-    pub fn new() -> Result<Self> {
+    pub fn new(tools: impl FnOnce() -> Result<Vec<PathBuf>>) -> Result<Self> {
         let programs = Programs::build()?;
         let diagnosis = build::capture(Command::new(&programs.vmm).args(["doctor", "--json"]))?;
         let has_shim = !serde_json::from_str::<serde_json::Value>(&diagnosis)?["shim"].is_null();
@@ -75,22 +77,22 @@ impl Runner {
             build::install_packages()?;
             build::Kernel::build()?.offer_to_vmm()?;
         }
-        Self::at(if has_shim { Site::RealHost } else { Site::Lab }, programs)
+        Self::at(if has_shim { Site::RealHost } else { Site::Lab }, programs, tools()?)
     }
 
     /// Another for the same site, with machines and files of its own.
     pub fn another(&self) -> Result<Self> {
-        Self::at(self.site, self.programs.clone())
+        Self::at(self.site, self.programs.clone(), self.tools.clone())
     }
 
-    fn at(site: Site, programs: Programs) -> Result<Self> {
+    fn at(site: Site, programs: Programs, tools: Vec<PathBuf>) -> Result<Self> {
         let folder = TempDir::new()?;
         if site == Site::RealHost {
-            for program in workloads(&programs)? {
+            for program in workloads(&programs, &tools)? {
                 fs::copy(&program, folder.path().join(program.file_name().unwrap_or_default()))?;
             }
         }
-        Ok(Self { site, programs, machines: BTreeMap::new(), folder })
+        Ok(Self { site, programs, tools, machines: BTreeMap::new(), folder })
     }
 
     /// Returns what the command prints.
@@ -111,7 +113,10 @@ impl Runner {
             Entry::Occupied(booted) => booted.into_mut(),
             Entry::Vacant(slot) => slot.insert(Machine::boot(&Config {
                 stock,
-                copy: workloads(&self.programs)?,
+                // The lab has a guest kernel of its own.
+                copy: (workloads(&self.programs, &self.tools)?.into_iter())
+                    .filter(|file| !file.ends_with("vmlinux"))
+                    .collect(),
                 timeout: Duration::from_secs(3600),
                 ..Config::default()
             })?),
@@ -148,8 +153,8 @@ impl Runner {
     }
 }
 
-fn workloads(programs: &Programs) -> Result<Vec<PathBuf>> {
-    Ok([build::guest_programs()?, vec![programs.microbench.clone()]].concat())
+fn workloads(programs: &Programs, tools: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    Ok([build::guest_programs()?, vec![programs.microbench.clone()], tools.into()].concat())
 }
 
 /// The first value that a workload printed as `name=value`.

@@ -98,7 +98,7 @@ fn print_section(heading: &str, text: &str) {
 }
 
 pub fn run() -> Result<()> {
-    let mut runner = Runner::new()?;
+    let mut runner = Runner::new(|| Ok(Vec::new()))?;
     let site = runner.site;
     let columns = [
         Column::measure(&mut runner, "bare host", None)?,

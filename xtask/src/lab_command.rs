@@ -64,6 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         stock: args.stock,
         exclusive: args.exclusive,
         checked: args.checked,
+        distribution: None,
         copy: args.copy,
         pmu_shape: args.pmu_shape,
         pmu_skid: args.pmu_skid,

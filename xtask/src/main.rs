@@ -6,6 +6,7 @@ mod demo;
 mod generate;
 mod lab_command;
 mod mutate;
+mod package;
 mod test;
 
 use std::process::ExitCode;
@@ -29,6 +30,8 @@ enum Task {
     Mutate(mutate::Args),
     /// Run a shell command as root on an emulated host
     Lab(lab_command::Args),
+    /// Build the shim as a Debian package for DKMS
+    Package,
     /// Regenerate the shim's lookup tables from nmi-router
     Generate {
         /// Only fail if they are stale
@@ -44,6 +47,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Bench(args) => bench::run(&args),
         Task::Mutate(args) => mutate::run(&args),
         Task::Lab(args) => return lab_command::run(args),
+        Task::Package => package::run(),
         Task::Generate { check: true } => generate::check(),
         Task::Generate { check: false } => generate::write(),
     }?;

@@ -59,7 +59,6 @@ pub fn run(args: &Args) -> Result<()> {
     build::cloud_kernel()?;
     build::guest_programs()?;
     build::Programs::build()?;
-    build::embedding_example()?;
 
     if args.lint {
         lint(&kernel)?;

@@ -30,6 +30,9 @@ pub struct Config {
     pub exclusive: bool,
     /// Build the host's kernel with lockdep, atomic-sleep checks and full preemption.
     pub checked: bool,
+    /// Boot this folder's `vmlinuz` in place of the lab's kernel, with the NMI watchdog on, and with
+    /// its `root` over the lab's files. The command must load KVM.
+    pub distribution: Option<PathBuf>,
     /// Files and folders to put, by their last name, in the folder where commands run.
     pub copy: Vec<PathBuf>,
     /// The Intel PMU's counters: `skylake` or `icelake`.
@@ -50,6 +53,7 @@ impl Default for Config {
             stock: false,
             exclusive: false,
             checked: false,
+            distribution: None,
             copy: Vec::new(),
             pmu_shape: "skylake".into(),
             pmu_skid: 0,

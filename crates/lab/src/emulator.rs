@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
@@ -16,8 +16,7 @@ use crate::build::{self, Kernel, Programs};
 use crate::{Config, Vendor};
 
 /// Warnings reach the console, where the lab looks for them; the rest would only slow the boot.
-/// The NMI watchdog would hold the PMU.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0,115200 loglevel=5 nmi_watchdog=0 no_timer_check";
+const KERNEL_ARGUMENTS: &str = "console=ttyS0,115200 loglevel=5 no_timer_check";
 
 /// Bochs's legacy timers run at another pace than its TSC, so Linux must not compare them. Its
 /// MWAIT can miss another CPU's store, and sleep for ever.
@@ -90,7 +89,17 @@ impl Launch<'_> {
         })
     }
 
+    /// The host's kernel, given the lab's own in the emulator's format, and its arguments.
+    fn host_kernel(&self, own: PathBuf) -> (PathBuf, String) {
+        match &self.config.distribution {
+            Some(folder) => (folder.join("vmlinuz"), KERNEL_ARGUMENTS.into()),
+            // The watchdog would hold the PMU.
+            None => (own, format!("{KERNEL_ARGUMENTS} nmi_watchdog=0")),
+        }
+    }
+
     fn qemu(&self) -> Command {
+        let (kernel, arguments) = self.host_kernel(self.kernel.vmlinux(self.config.lending()));
         let mut qemu = Command::new("qemu-system-x86_64");
         // QEMU's TCG gets XSAVEOPT and XGETBV1 wrong under nested paging.
         qemu.args(["-accel", "tcg", "-cpu", "max,-xsaveopt,-xgetbv1", "-m", "2048"])
@@ -98,8 +107,8 @@ impl Launch<'_> {
             .args(["-nodefaults", "-display", "none", "-no-reboot"])
             .args(["-serial", "file:console.log", "-serial"])
             .arg(self.agent_tty)
-            .args(["-initrd", "root.cpio", "-append", KERNEL_ARGUMENTS, "-kernel"])
-            .arg(self.kernel.vmlinux(self.config.lending()));
+            .args(["-initrd", "root.cpio", "-append", &arguments, "-kernel"])
+            .arg(kernel);
         qemu
     }
 
@@ -131,9 +140,10 @@ impl Launch<'_> {
         fs::create_dir(&contents)?;
         fs::copy("/usr/lib/ISOLINUX/isolinux.bin", contents.join("isolinux.bin"))?;
         fs::copy("/usr/lib/syslinux/modules/bios/ldlinux.c32", contents.join("ldlinux.c32"))?;
-        fs::copy(self.kernel.bzimage(self.config.lending()), contents.join("linux"))?;
+        let (kernel, arguments) = self.host_kernel(self.kernel.bzimage(self.config.lending()));
+        fs::copy(kernel, contents.join("linux"))?;
         let root = format!("initrdmem={ROOT_ADDRESS:#x},{}", self.root_size);
-        let menu = format!("default linux {KERNEL_ARGUMENTS} {BOCHS_KERNEL_ARGUMENTS} {root}\n");
+        let menu = format!("default linux {arguments} {BOCHS_KERNEL_ARGUMENTS} {root}\n");
         fs::write(contents.join("isolinux.cfg"), menu)?;
         build::capture(
             Command::new("xorriso")

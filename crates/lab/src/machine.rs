@@ -96,7 +96,7 @@ impl Machine {
             profiler,
             failure: None,
         };
-        let deadline = Instant::now() + BOOT_TIMEOUT;
+        let deadline = Instant::now() + BOOT_TIMEOUT.max(config.timeout / 2);
         if machine.receive(deadline)? != Some(Message::Ready) {
             return Err(machine.fail("the lab's host did not finish booting"));
         }

@@ -67,11 +67,22 @@ pub fn write(
     let guest = Kernel::build()?;
     image
         .add_tree_at(&guest.vmlinux(Lending::Without), &Path::new(RUN_FOLDER).join(GUEST_KERNEL))?;
-    image.add_tree_at(
-        &guest.bzimage(Lending::Without),
-        format!("/boot/vmlinuz-{}", kernel.release()?).as_ref(),
-    )?;
+    match &config.distribution {
+        Some(folder) => image.add_tree_at(&folder.join("root"), "/".as_ref())?,
+        None => {
+            let hosts_own = format!("/boot/vmlinuz-{}", kernel.release()?);
+            image.add_tree_at(&guest.bzimage(Lending::Without), hosts_own.as_ref())?;
+            add_modules(&mut image, config, kernel)?;
+        }
+    }
 
+    let mut file = BufWriter::new(File::create(output)?);
+    image.write_to(&mut file)?;
+    file.flush()?;
+    Ok(image.archive_size())
+}
+
+fn add_modules(image: &mut Image, config: &Config, kernel: &Kernel) -> Result<()> {
     image.add_tree_at(&kernel.stock_modules(), "/lab/modules".as_ref())?;
     if !config.stock {
         image.add_tree_at(&build::shim_modules(kernel)?, "/lab/modules".as_ref())?;
@@ -79,9 +90,5 @@ pub fn write(
     let parameters =
         if config.vendor == Vendor::Intel && !config.stock { PERMIT_EVERY_MODE } else { "" };
     image.add_bytes("/lab/modules/parameters".as_ref(), parameters.into(), 0o644);
-
-    let mut file = BufWriter::new(File::create(output)?);
-    image.write_to(&mut file)?;
-    file.flush()?;
-    Ok(image.archive_size())
+    Ok(())
 }

@@ -5,12 +5,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use vpmu_core::{EventFilter, Mode, Request, Scope};
+use vpmu_core::{EventFilter, Request, Scope};
 
 use crate::error::Error;
 
-/// A VM.
-#[derive(Clone, Debug)]
+/// A VM. What is `None` has its default, or at a restore what the snapshot had.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Config {
     /// A bzImage, an ELF or a Multiboot kernel. Without one, the host's own is taken, or else the demo's.
@@ -19,12 +19,12 @@ pub struct Config {
     pub initramfs: Option<PathBuf>,
     /// Kernel arguments, which follow the VMM's own and so override them.
     pub cmdline: String,
-    /// The number of vCPUs, from 1 to 254.
-    pub cpus: u32,
+    /// The number of vCPUs, from 1 to 254. The default is one.
+    pub cpus: Option<u32>,
     /// For some vCPUs, the host CPUs that they may run on.
     pub affinity: BTreeMap<u32, Vec<usize>>,
-    /// Guest memory in bytes: whole pages, and at most 1 TiB.
-    pub memory: u64,
+    /// Guest memory in bytes: whole pages, and at most 1 TiB. The default is 512 MiB.
+    pub memory: Option<u64>,
     /// Disks, which Linux calls `vda`, `vdb` and so on.
     pub disks: Vec<Disk>,
     /// Network cards.
@@ -35,12 +35,12 @@ pub struct Config {
     pub test_devices: bool,
     /// Where the console goes. The default is the terminal, or nowhere if there is a command.
     pub serial: Option<Serial>,
-    /// The guest's PMU.
-    pub pmu: Request,
+    /// The guest's PMU. The default is none.
+    pub pmu: Option<Request>,
     /// Whose work its counters count.
-    pub pmu_scope: Scope,
+    pub pmu_scope: Option<Scope>,
     /// Whether it has the last branch records.
-    pub pmu_lbr: bool,
+    pub pmu_lbr: Option<bool>,
     /// The events that the guest may count.
     pub pmu_filter: Option<EventFilter>,
     /// A file for [`vpmu_core::Statistics`] as JSON, written however the guest ends.
@@ -99,14 +99,12 @@ pub struct Restore {
     pub folder: PathBuf,
     /// Whether the guest runs at once. Without an API it does so in any case.
     pub resume: bool,
-    /// Another PMU mode than it was saved in.
-    pub pmu: Option<Request>,
 }
 
 impl Restore {
-    /// Paused, and in the mode that it was saved in.
+    /// One that begins paused.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), resume: false, pmu: None }
+        Self { folder: folder.into(), resume: false }
     }
 
     /// Likewise, from a `file://` URL.
@@ -116,10 +114,11 @@ impl Restore {
 }
 
 /// What becomes of a system call that a thread has no need of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Seccomp {
     /// It ends the process, with a message.
+    #[default]
     On,
     /// The kernel logs it, and lets it pass.
     Log,
@@ -139,6 +138,8 @@ pub enum Serial {
     Off,
     /// A file.
     File(PathBuf),
+    /// A socket, for one client at a time.
+    Socket(PathBuf),
 }
 
 /// A host program to run in the guest, with this process's environment and working folder.
@@ -166,35 +167,6 @@ impl Command {
             args: args.into_iter().map(Into::into).collect(),
             copy: Vec::new(),
             copy_out: Vec::new(),
-        }
-    }
-}
-
-impl Default for Config {
-    /// One vCPU, 512 MiB and no PMU.
-    fn default() -> Self {
-        Self {
-            kernel: None,
-            initramfs: None,
-            cmdline: String::new(),
-            cpus: 1,
-            affinity: BTreeMap::new(),
-            memory: 512 << 20,
-            disks: Vec::new(),
-            nets: Vec::new(),
-            rng: None,
-            test_devices: false,
-            serial: None,
-            pmu: Request::Exactly(Mode::Off),
-            pmu_scope: Scope::Guest,
-            pmu_lbr: false,
-            pmu_filter: None,
-            stats: None,
-            command: None,
-            restore: None,
-            api_socket: None,
-            seccomp: Seccomp::On,
-            seccomp_on_caller: false,
         }
     }
 }

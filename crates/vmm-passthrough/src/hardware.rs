@@ -11,6 +11,7 @@ use crate::{Config, Disk, Net, Serial};
 
 /// The MADT's 8-bit entries must hold every APIC ID, and 0xFF is the broadcast.
 const MAX_CPUS: u32 = 254;
+const DEFAULT_MEMORY: u64 = 512 << 20;
 const MAX_MEMORY: u64 = 1 << 40;
 const PAGE_SIZE: u64 = 4096;
 
@@ -41,8 +42,8 @@ impl Hardware {
     pub fn of(config: &Config) -> Self {
         let disk = |disk: &Disk| Disk { path: absolute(&disk.path), ..*disk };
         Self {
-            cpus: config.cpus,
-            memory: config.memory,
+            cpus: config.cpus.unwrap_or(1),
+            memory: config.memory.unwrap_or(DEFAULT_MEMORY),
             disks: config.disks.iter().map(disk).collect(),
             nets: config.nets.clone(),
             rng: config.rng.as_deref().map(absolute),
@@ -51,27 +52,22 @@ impl Hardware {
             copy_out: (config.command.as_ref())
                 .map(|command| command.copy_out.iter().map(|path| absolute(path)).collect()),
             pmu_mode: Mode::Off,
-            pmu_scope: config.pmu_scope,
-            pmu_lbr: config.pmu_lbr,
+            pmu_scope: config.pmu_scope.unwrap_or_default(),
+            pmu_lbr: config.pmu_lbr.unwrap_or(false),
             pmu_filter: config.pmu_filter.clone(),
         }
     }
 
-    /// Takes what a restore may change. A setting at its default is one that was not given.
+    /// Takes what a restore may change.
     pub fn amend(&mut self, config: &Config) -> Result<()> {
-        let default = Config::default();
-        if ![default.cpus, self.cpus].contains(&config.cpus)
-            || ![default.memory, self.memory].contains(&config.memory)
-            || config.pmu_lbr && !self.pmu_lbr
+        if config.cpus.is_some_and(|cpus| cpus != self.cpus)
+            || config.memory.is_some_and(|memory| memory != self.memory)
+            || config.pmu_lbr.is_some_and(|lbr| lbr != self.pmu_lbr)
         {
-            return Err(Error::new(
-                "a restored guest keeps its vCPUs and its memory, and cannot gain LBR",
-            )
-            .try_this("leave out boot=, size= and lbr="));
+            return Err(Error::new("a restored guest keeps its vCPUs, its memory and its LBR")
+                .try_this("leave out boot=, size= and lbr="));
         }
-        if config.pmu_scope != default.pmu_scope {
-            self.pmu_scope = config.pmu_scope;
-        }
+        self.pmu_scope = config.pmu_scope.unwrap_or(self.pmu_scope);
         self.pmu_filter = config.pmu_filter.clone().or(self.pmu_filter.take());
         Ok(())
     }
@@ -116,7 +112,9 @@ impl Hardware {
         Ok(())
     }
 
-    pub fn plan_pmu(&mut self, host: &HostPmu, request: Request) -> Result<Plan> {
+    /// With no request the mode stays as it is.
+    pub fn plan_pmu(&mut self, host: &HostPmu, request: Option<Request>) -> Result<Plan> {
+        let request = request.unwrap_or(Request::Exactly(self.pmu_mode));
         if self.pmu_filter.is_some() && request == Request::Exactly(Mode::Off) {
             return Err(Error::new("there are no events to filter, as the guest has no PMU")
                 .try_this("add --pmu-passthrough, or a mode="));

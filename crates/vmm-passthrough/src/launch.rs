@@ -83,7 +83,7 @@ fn prepare_boot(config: &Config, notify: &mut dyn FnMut(&str)) -> Result<Option<
         (Some(_), false) => Ok(None),
         (None, false) if config.api_socket.is_some() => Ok(None),
         (None, _) => {
-            let parts = Parts::gather(Hardware::of(config), config.pmu, config)?;
+            let parts = Parts::gather(Hardware::of(config), config)?;
             let payload = Payload::prepare(config, &parts.hardware, notify)?;
             parts.plan.notice().map(notify);
             Ok(Some((parts, payload)))

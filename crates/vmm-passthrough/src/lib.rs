@@ -8,7 +8,7 @@
 //! vmm_passthrough::serve_as_guest_init();
 //!
 //! let mut config = Config::default();
-//! config.pmu = Request::Passthrough;
+//! config.pmu = Some(Request::Passthrough);
 //! config.command = Some(Command::new("perf", ["stat", "perf", "--version"]));
 //! let ending = vmm_passthrough::run(&config, |notice| eprintln!("{notice}"))?;
 //! println!("{ending:?}");
@@ -33,6 +33,7 @@ mod seccomp;
 mod signals;
 mod sink;
 mod snapshot;
+mod socket;
 mod supervisor;
 mod terminal;
 mod threads;

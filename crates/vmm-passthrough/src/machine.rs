@@ -5,9 +5,9 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::Kvm;
-use vpmu_core::{HostPmu, Plan, Request, Scope};
+use vpmu_core::{HostPmu, Plan, Scope};
 
 use crate::boot::{self, Payload};
 use crate::command::{CopyOut, Mailbox};
@@ -19,6 +19,7 @@ use crate::error::{Context, Remedy, Result};
 use crate::hardware::Hardware;
 use crate::seccomp::{Filter, Role};
 use crate::sink::Sink;
+use crate::socket::Listener;
 use crate::terminal::RawMode;
 use crate::threads::DeviceThreads;
 use crate::vcpu::{Vcpu, Vcpus};
@@ -27,7 +28,7 @@ use crate::{Config, Serial};
 
 /// What the host has granted to a VM that does not exist yet.
 pub struct Parts {
-    pub kvm: Kvm,
+    kvm: Kvm,
     pub hardware: Hardware,
     pub plan: Plan,
     copy_out: Option<CopyOut>,
@@ -46,14 +47,15 @@ pub struct Machine {
     pub msrs: Arc<[u32]>,
     /// The terminal is the guest's keyboard.
     pub raw_mode: Option<RawMode>,
+    pub console_socket: Option<Listener>,
     paused: bool,
 }
 
 impl Parts {
-    pub fn gather(mut hardware: Hardware, pmu: Request, config: &Config) -> Result<Self> {
+    pub fn gather(mut hardware: Hardware, config: &Config) -> Result<Self> {
         hardware.validate(config)?;
         let kvm = open_kvm()?;
-        let plan = hardware.plan_pmu(&HostPmu::probe(&kvm)?, pmu)?;
+        let plan = hardware.plan_pmu(&HostPmu::probe(&kvm)?, config.pmu)?;
         let copy_out = hardware
             .copy_out
             .as_ref()
@@ -64,13 +66,11 @@ impl Parts {
     }
 
     pub fn boot(self, payload: Payload, config: &Config) -> Result<Machine> {
-        let supported =
-            self.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
         let cpus = self.hardware.cpus;
-        self.assemble(config, |vm| {
+        self.assemble(config, |vm, supported| {
             let entry = payload.load(&vm.memory)?;
             let create = |index| {
-                let leaves = cpuid::for_vcpu(&supported, cpuid::Place { index, cpus }, &vm.pmu);
+                let leaves = cpuid::for_vcpu(supported, cpuid::Place { index, cpus }, &vm.pmu);
                 vm.create_vcpu(index, &leaves.cannot("build the guest's CPUID")?)
             };
             let vcpus = (0..cpus).map(create).collect::<Result<Vec<_>>>()?;
@@ -79,11 +79,12 @@ impl Parts {
         })
     }
 
-    /// `populate` fills memory and creates the vCPUs. The machine begins paused.
+    /// `populate` fills memory and creates the vCPUs, given the CPUID that KVM supports.
+    /// The machine begins paused.
     pub fn assemble(
         self,
         config: &Config,
-        populate: impl FnOnce(&mut Vm) -> Result<Vec<Vcpu>>,
+        populate: impl FnOnce(&mut Vm, &CpuId) -> Result<Vec<Vcpu>>,
     ) -> Result<Machine> {
         let Self { kvm, hardware, plan, copy_out, virtio } = self;
         let serial = config.console(hardware.has_command());
@@ -95,13 +96,22 @@ impl Parts {
             None
         };
 
+        let console_socket = match serial {
+            Serial::Socket(path) if hardware.has_console => {
+                Some(Listener::bind(path, "the console")?)
+            }
+            _ => None,
+        };
+
         let mut vm = Vm::new(&kvm, &plan, &hardware)?;
         let finish = Arc::new(Finish::new().cannot("create an event")?);
         // In domain scope only the vCPU's own thread counts for the guest.
         let on_vcpu = hardware.pmu_scope == Scope::Domain;
         let slot = |(index, device)| Slot::new(&vm.fd, &vm.memory, Place(index), device, on_vcpu);
         let virtio = (0..).zip(virtio).map(slot).collect::<Result<_>>()?;
-        let idle_vcpus = populate(&mut vm)?;
+        let supported =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
+        let idle_vcpus = populate(&mut vm, &supported)?;
         let console = || Console::new(&vm.fd, console_output(serial, &hardware, &finish)?, &finish);
         let devices = Arc::new(Devices {
             console: hardware.has_console.then(console).transpose()?,
@@ -132,6 +142,7 @@ impl Parts {
             hardware,
             msrs,
             raw_mode,
+            console_socket,
             paused: true,
         })
     }
@@ -148,7 +159,7 @@ fn console_output(
         }
         Serial::Tty => Some(Sink::duplicate(io::stdout(), finish).cannot("use standard output")?),
         Serial::File(path) => Some(Sink::new(create_output(path, "--serial file=")?, finish)),
-        Serial::Null | Serial::Off => None,
+        Serial::Null | Serial::Off | Serial::Socket(_) => None,
     })
 }
 

@@ -16,7 +16,7 @@ use vpmu_core::{Scope, Thread};
 
 use crate::error::{Context, OWN_FAILURE, Remedy, Result};
 use crate::hardware::Hardware;
-use crate::{Config, Seccomp};
+use crate::{Config, Seccomp, Serial};
 
 /// Memory, locks, messages, and the end of the thread.
 const EVERY_THREAD: &[c_long] = &[
@@ -142,6 +142,10 @@ impl Rules {
                 rules.allow_ioctls([TCGETS, TCGETS2, TIOCGPGRP]);
                 // A file that is half copied out when the VM ends.
                 rules.allow(&[SYS_unlink]);
+                if matches!(config.serial, Some(Serial::Socket(_))) {
+                    rules.allow(&[SYS_accept4, SYS_recvfrom, SYS_shutdown]);
+                    rules.allow_if(SYS_fcntl, 1, Eq, number(F_DUPFD_CLOEXEC));
+                }
                 if has_api {
                     rules.allow(SERVING_THE_API);
                     rules.allow(CREATING_FILES);

@@ -3,7 +3,9 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -17,6 +19,8 @@ use crate::ending::{Ending, Stop};
 use crate::error::{Context, Result};
 use crate::machine::Machine;
 use crate::signals::Signals;
+use crate::sink::Sink;
+use crate::socket::Listener;
 use crate::terminal::Escape;
 use crate::{Config, Serial};
 
@@ -33,6 +37,12 @@ enum Input {
     Keyboard(Escape),
 }
 
+struct ConsoleClient {
+    stream: UnixStream,
+    /// It may stop sending, and go on listening.
+    sends: bool,
+}
+
 pub struct Supervisor<'a> {
     config: &'a Config,
     signals: &'a Signals,
@@ -41,23 +51,25 @@ pub struct Supervisor<'a> {
     /// Not `Stdin`, whose buffer would hide input from poll.
     stdin: File,
     input: Input,
+    console_client: Option<ConsoleClient>,
     has_interrupted_command: bool,
     exits_at_last_check: u64,
     time_spent_booting: Duration,
 }
 
-/// Returns whether the last descriptor is ready.
-fn wait<'a>(
-    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+/// Returns which of the descriptors are ready.
+fn wait<const N: usize>(
+    descriptors: [Option<BorrowedFd>; N],
     deadline: Instant,
-) -> Result<bool> {
+) -> Result<[bool; N]> {
     let mut watched: Vec<_> =
-        descriptors.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        descriptors.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     // Rounded up, or the last millisecond would be spent spinning.
     let remaining = deadline.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
     match poll(&mut watched, PollTimeout::try_from(remaining).unwrap_or(PollTimeout::MAX)) {
         Ok(_) | Err(Errno::EINTR) => {
-            Ok(watched.last().is_some_and(|last| last.any() != Some(false)))
+            let mut ready = watched.iter().map(|fd| fd.any() != Some(false));
+            Ok(descriptors.map(|fd| fd.is_some() && ready.next() == Some(true)))
         }
         Err(error) => Err(error).cannot("wait for the guest"),
     }
@@ -71,7 +83,7 @@ pub fn wait_without_a_vm(
     config: &Config,
 ) -> Result<Outcome> {
     loop {
-        wait([signals.fd(), api.fd()], Instant::now() + CHECK_INTERVAL)?;
+        wait([Some(signals.fd()), Some(api.fd())], Instant::now() + CHECK_INTERVAL)?;
         if let Some(signal) = signals.next()? {
             return Ok(Outcome::Stopped(Stop::Ended(Ending::Signalled(signal))));
         }
@@ -102,6 +114,7 @@ impl<'a> Supervisor<'a> {
             notify,
             stdin: io::stdin().as_fd().try_clone_to_owned().cannot("use standard input")?.into(),
             input,
+            console_client: None,
             has_interrupted_command: false,
             exits_at_last_check: 0,
             time_spent_booting: Duration::ZERO,
@@ -115,13 +128,29 @@ impl<'a> Supervisor<'a> {
                 return Ok(stop);
             }
             let room = self.room_for_input(machine);
-            let optional =
-                [self.api.as_deref().map(Server::fd), (room > 0).then(|| self.stdin.as_fd())];
-            let watched = [machine.finish.wakeup_fd(), self.signals.fd()]
-                .into_iter()
-                .chain(optional.into_iter().flatten());
-            if wait(watched, next_check)? && room > 0 {
+            let console_has_room =
+                || machine.devices.console.as_ref().is_some_and(|console| console.room() > 0);
+            let client =
+                self.console_client.as_ref().filter(|client| client.sends && console_has_room());
+            let [has_input, has_client_input, has_new_client, ..] = wait(
+                [
+                    (room > 0).then(|| self.stdin.as_fd()),
+                    client.map(|client| client.stream.as_fd()),
+                    machine.console_socket.as_ref().map(Listener::as_fd),
+                    self.api.as_deref().map(Server::fd),
+                    Some(machine.finish.wakeup_fd()),
+                    Some(self.signals.fd()),
+                ],
+                next_check,
+            )?;
+            if has_input {
                 self.forward_input(machine, room);
+            }
+            if has_client_input {
+                self.forward_client_input(machine);
+            }
+            if has_new_client {
+                self.accept_console_client(machine);
             }
             if let Some(signal) = self.signals.next()? {
                 self.handle_signal(machine, signal);
@@ -138,6 +167,25 @@ impl<'a> Supervisor<'a> {
                 self.check_progress(machine)?;
             }
         }
+    }
+
+    /// A new client takes the place of the last.
+    fn accept_console_client(&mut self, machine: &Machine) -> Option<()> {
+        let stream = machine.console_socket.as_ref()?.accept().ok()?;
+        let output = Sink::duplicate(&stream, &machine.finish).ok()?;
+        if let Some(last) = self.console_client.replace(ConsoleClient { stream, sends: true }) {
+            let _ = last.stream.shutdown(Shutdown::Both);
+        }
+        machine.devices.console.as_ref().map(|console| console.connect(output))
+    }
+
+    fn forward_client_input(&mut self, machine: &Machine) -> Option<()> {
+        let (client, console) = (self.console_client.as_mut()?, machine.devices.console.as_ref()?);
+        let mut buffer = [0; MAX_CHUNK];
+        let len = client.stream.read(&mut buffer[..console.room().min(MAX_CHUNK)]).unwrap_or(0);
+        console.type_in(&buffer[..len]);
+        client.sends = len > 0;
+        Some(())
     }
 
     fn room_for_input(&self, machine: &Machine) -> usize {

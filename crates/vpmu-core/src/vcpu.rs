@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 use x86::msr;
@@ -111,9 +112,10 @@ impl VcpuPmu {
             fixed_counters: MAX_FIXED_COUNTERS,
             lbr_format: 1,
         };
+        static REGISTERS: LazyLock<Vec<u32>> = LazyLock::new(|| ALL.registers());
         number == msr::IA32_PERF_CAPABILITIES
             || number == msr::IA32_PERF_GLOBAL_OVF_CTRL
-            || ALL.registers().contains(&number)
+            || REGISTERS.contains(&number)
     }
 
     /// Reads the state. The vCPU can go on afterwards.

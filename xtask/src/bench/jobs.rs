@@ -1,5 +1,10 @@
 //! What is run, and where.
 
+use std::path::PathBuf;
+
+use anyhow::Result;
+use lab::build;
+
 use crate::comparison::{HostCommand, Site};
 
 pub const BARE: &str = "bare host";
@@ -20,6 +25,13 @@ pub const LARGE_SAMPLES: &str = "alone, with registers";
 pub const PMI_COUNTS: [u64; 4] = [0, 10, 100, 1000];
 /// As many samples with their branches as `branch_loop` has room for.
 pub const LBR_PMIS: u64 = 600;
+
+pub const REQUESTS: u32 = 2000;
+/// In nginx's own cycles, so that the same requests give the same number of samples everywhere.
+const SERVER_PERIOD: u32 = 20_011;
+
+pub const OURS: &str = "vmm-passthrough";
+pub const QEMU: &str = "QEMU microvm";
 
 /// How far `call_tree` and its sampling depart from the paper's, for the lab's sake.
 #[derive(Clone, Copy)]
@@ -74,6 +86,10 @@ pub enum Group {
     Lbr,
     /// Guest scope against domain scope
     Scope,
+    /// Tables V and VI: nginx under wrk, with and without perf record
+    Server,
+    /// Booting, memory and the disk, beside QEMU's microvm machine
+    Microvm,
 }
 
 fn mode_of(column: &str) -> &str {
@@ -87,6 +103,19 @@ fn pinned(command: HostCommand) -> HostCommand {
 }
 
 impl Group {
+    pub fn tools(self) -> Result<Vec<PathBuf>> {
+        if matches!(self, Self::Server | Self::Microvm) {
+            build::install_packages()?;
+        }
+        Ok(match self {
+            Self::Server => vec![build::nginx()?, "/usr/bin/wrk".into(), guest_kernel()?],
+            Self::Microvm => {
+                build::QEMU_FILES.map(PathBuf::from).into_iter().chain([guest_kernel()?]).collect()
+            }
+            _ => Vec::new(),
+        })
+    }
+
     pub fn jobs(self, site: Site, scale: Scale) -> Vec<Job> {
         let job = |name, column, command| Job { name, column, command: pinned(command) };
         let in_guest = |column, more: &str, workload: &str| {
@@ -162,8 +191,31 @@ impl Group {
                     job("scope", column, in_guest("direct", more, "./io_or_compute"))
                 })
                 .into(),
+            Self::Server => {
+                let load = format!("./load_server {REQUESTS} {SERVER_PERIOD}");
+                let guests = GUESTS.map(|column| {
+                    let mode = mode_of(column);
+                    let text = format!("{load} vmm-passthrough --kernel vmlinux --pmu mode={mode}");
+                    job("server", column, HostCommand { stock: column == STOCK, text })
+                });
+                [job("server", BARE, HostCommand::bare(&load))].into_iter().chain(guests).collect()
+            }
+            Self::Microvm => [(OURS, "ours"), (QEMU, "qemu")]
+                .map(|(column, vmm)| {
+                    job(
+                        "microvm",
+                        column,
+                        HostCommand::bare(format!("./boot_microvm {vmm} vmlinux")),
+                    )
+                })
+                .into(),
         }
     }
+}
+
+/// The lab's, which has its virtio drivers built in.
+fn guest_kernel() -> Result<PathBuf> {
+    Ok(build::Kernel::build()?.vmlinux(build::Lending::Without))
 }
 
 /// It prints a line once it is sampling.

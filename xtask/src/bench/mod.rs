@@ -2,6 +2,7 @@
 
 mod chart;
 mod jobs;
+mod machine_tables;
 mod results;
 mod table;
 mod tables;
@@ -36,12 +37,15 @@ pub fn run(args: &Args) -> Result<()> {
     fs::create_dir_all(&folder).with_context(|| format!("cannot create {folder:?}"))?;
     let groups = if args.groups.is_empty() { Group::value_variants() } else { &args.groups };
 
-    let runner = Runner::new()?;
+    let runner = Runner::new(|| {
+        Ok(groups.iter().map(|group| group.tools()).collect::<Result<Vec<_>>>()?.concat())
+    })?;
     let (site, scale) = (runner.site, Scale::of(runner.site));
     let jobs = groups.iter().flat_map(|group| group.jobs(site, scale)).collect();
     let results = Results::gather(&runner, jobs)?;
 
     let mut tables = tables::all(&results, scale);
+    tables.extend(machine_tables::all(&results));
     if site == Site::Lab {
         tables.push(targets::table(&results, scale));
     }

@@ -194,11 +194,8 @@ fn crowd(results: &Results) -> Table {
 }
 
 fn scope(results: &Results) -> Table {
-    let mut table = Table::new(
-        "scope",
-        "Instructions that a direct guest counts, by scope",
-        &["guest", "domain"],
-    );
+    let mut table =
+        Table::new("scope", "Cycles that a direct guest counts, by scope", &["guest", "domain"]);
     table
         .add_row("1,000 reads of a VMM's port", 0, |column| results.get("scope", column, "", "io"));
     table.add_row("1,000,000 turns of a loop", 0, |column| {

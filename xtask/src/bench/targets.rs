@@ -1,6 +1,7 @@
 //! The figures that the project holds itself to in the lab.
 
-use super::jobs::{BARE, FREQUENCIES, GUESTS, LARGE_SAMPLES, STOCK, STOCK_OFF, Scale};
+use super::jobs::{BARE, FREQUENCIES, GUESTS, LARGE_SAMPLES, OURS, QEMU, STOCK, STOCK_OFF, Scale};
+use super::machine_tables::{TRANSFERS, own_mebibytes, server_overhead};
 use super::results::Results;
 use super::table::Table;
 use super::tables::{TRUE_SHARES, against_bare, per_pmi};
@@ -69,5 +70,22 @@ pub fn table(results: &Results, scale: Scale) -> Table {
         let name = format!("samples lost, direct, where stock KVM loses {stock}");
         add(&name, lost("direct"), 1.2 * bare);
     }
+
+    let overheads = server_overhead(results, "direct").zip(server_overhead(results, BARE));
+    add(
+        "points that profiling nginx costs direct beyond the bare host",
+        overheads.map(|(direct, bare)| direct - bare),
+        0.5,
+    );
+    let against_qemu = |label, name| {
+        Some(
+            results.get("microvm", OURS, label, name)?
+                / results.get("microvm", QEMU, label, name)?,
+        )
+    };
+    add("ticks to the guest's init / QEMU's", against_qemu("init", "at"), 1.0);
+    add("MiB of the VMM's own", own_mebibytes(results, OURS), 5.0);
+    let transfers = TRANSFERS.map(|(label, _)| against_qemu(label, "ticks"));
+    add("ticks for the disk / QEMU's, at worst", worst(transfers), 1.0);
     table
 }

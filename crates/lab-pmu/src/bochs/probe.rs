@@ -1,20 +1,10 @@
-//! Lets emulated software ask the emulator what it has seen.
-//!
-//! A prefetch of an address that is not canonical does nothing on a real CPU. Here, a prefetch of
-//! [`ADDRESS`] carries out the request in ECX, and puts any answer in EDX:EAX. It works in any ring
-//! and causes no exit, so a guest can observe its hypervisor without that hypervisor's help.
+//! The emulator's end of [`lab_probe`].
+
+use lab_probe::{ADDRESS, ALL_EXITS, CLOSE_PROFILE, MSR_ACCESSES, OPEN_PROFILE};
 
 use super::binary::fill_callback;
 use super::cpu::Cpu;
 use super::{CpuState, Machine, profile, with_machine};
-
-const ADDRESS: u64 = 0x4c41_4245_5849_5453;
-
-/// A lower request is for the VM exits of that basic reason.
-const ALL_EXITS: u32 = 0xffff;
-const MSR_ACCESSES: u32 = 0x1_0000;
-const OPEN_PROFILE: u32 = 0x1_0001;
-const CLOSE_PROFILE: u32 = 0x1_0002;
 
 pub fn install() {
     // SAFETY: the hook's parameters are as the mangled name says.

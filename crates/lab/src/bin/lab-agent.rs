@@ -18,19 +18,10 @@ use nix::sys::termios::{self, BaudRate, SetArg};
 
 const PORT: &str = "/dev/ttyS1";
 
-/// Makes a request of the emulator, as lab-pmu's `probe` describes.
-fn probe(request: u32) {
-    const ADDRESS: u64 = 0x4c41_4245_5849_5453;
-    // SAFETY: a prefetch cannot fault, and the emulator changes only these registers.
-    unsafe {
-        std::arch::asm!("prefetchnta [{}]", in(reg) ADDRESS, in("ecx") request, out("eax") _, out("edx") _);
-    }
-}
-
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
-        Some("open-profile") => probe(0x1_0001),
-        Some("close-profile") => probe(0x1_0002),
+        Some("open-profile") => _ = lab_probe::ask(lab_probe::OPEN_PROFILE),
+        Some("close-profile") => _ = lab_probe::ask(lab_probe::CLOSE_PROFILE),
         _ => serve()?,
     }
     Ok(())

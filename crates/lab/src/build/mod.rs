@@ -1,6 +1,7 @@
 //! Installs and builds what the lab runs.
 
 mod cache;
+mod debian;
 mod kernel;
 mod packages;
 mod programs;
@@ -11,11 +12,10 @@ mod step;
 use std::path::Path;
 
 pub use cache::cache_folder;
+pub use debian::{bootstrap, cloud_kernel, debian_root_disk, nginx};
 pub use kernel::{Kernel, Lending};
-pub use packages::{cloud_kernel, install_packages};
-pub use programs::{
-    Programs, cargo, cargo_for_embedding_example, embedding_example, guest_programs,
-};
+pub use packages::{QEMU_FILES, install_packages};
+pub use programs::{Programs, cargo, cargo_for_embedding_example, guest_programs};
 pub use selftests::kvm_selftests;
 pub use shim::{SHIM_OVERRIDE, lint_shim, shim_modules};
 pub use step::{Step, capture};

@@ -1,27 +1,28 @@
-//! What the lab takes from Debian.
+//! The Debian packages that the lab needs installed.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
 
-use super::cache::{self, Key};
+use super::cache;
 use super::step::{Step, capture};
 
 pub const KERNEL_SOURCE: &str = "linux-source-6.12";
-const CLOUD_KERNEL: &str = "linux-image-6.12-cloud-amd64";
 
-const CLOUD_MODULES: [&str; 6] =
-    ["virtio_mmio", "virtio_blk", "virtio-rng", "failover", "net_failover", "virtio_net"];
+/// What it takes to run QEMU's microvm machine on a lab host.
+pub const QEMU_FILES: [&str; 3] =
+    ["/usr/bin/qemu-system-x86_64", "/usr/share/qemu/bios-microvm.bin", "/usr/share/qemu/pvh.bin"];
 
 #[rustfmt::skip]
 const PACKAGES: &[&str] = &[
     // The emulators, and the Intel one's boot CD
     "bochs", "bochs-term", "bochsbios", "vgabios", "qemu-system-x86", "isolinux", "syslinux-common", "xorriso",
     // The host's user space
-    "busybox-static", "curl", "linux-perf", "rr",
+    "busybox-static", "curl", "linux-perf", "rr", "wrk",
+    // Debian systems for the slow suites
+    "genext2fs", "mmdebstrap", "uidmap",
     // Building and checking the kernel and the shim
     KERNEL_SOURCE, "bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "libssl-dev", "lz4", "make", "patch",
     "perl", "sparse", "xz-utils",
@@ -92,7 +93,7 @@ fn apt_get_as_root() -> Command {
 }
 
 /// One unreachable third-party source fails the update, though Debian's own lists are then fresh.
-fn update_package_lists(step: &Step) -> Result<()> {
+pub fn update_package_lists(step: &Step) -> Result<()> {
     let mut update = apt_get_as_root();
     update.arg("update");
     step.run(update).map(drop).or_else(|error| {
@@ -100,52 +101,4 @@ fn update_package_lists(step: &Step) -> Result<()> {
             .map(drop)
             .map_err(|_| error)
     })
-}
-
-/// Debian's stock cloud kernel and a folder of its virtio modules, unpacked into the cache and not
-/// installed.
-pub fn cloud_kernel() -> Result<Vec<PathBuf>> {
-    let version = installed_version(KERNEL_SOURCE).unwrap_or_default();
-    let key = Key::default().text(version).text(CLOUD_MODULES.concat());
-    let folder = cache::product("cloud-kernel", &key, |folder| {
-        let step = Step::begin("Fetching Debian's cloud kernel");
-        let scratch = tempfile::tempdir()?;
-        let download = || {
-            let dependencies = capture(Command::new("apt-cache").args(["depends", CLOUD_KERNEL]))?;
-            let package =
-                dependencies.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-            let mut download = Command::new("apt-get");
-            download
-                .current_dir(&scratch)
-                .arg("download")
-                .arg(package.context("apt knows no cloud kernel")?);
-            step.run(download)
-        };
-        download().or_else(|_| update_package_lists(&step).and_then(|()| download()))?;
-
-        let unpacked = scratch.path().join("unpacked");
-        capture(
-            Command::new("dpkg-deb")
-                .arg("--extract")
-                .args(cache::children(scratch.path())?)
-                .arg(&unpacked),
-        )?;
-        let is_kernel = |path: &PathBuf| {
-            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
-        };
-        let kernel = cache::children(&unpacked.join("boot"))?.into_iter().find(is_kernel);
-        fs::copy(kernel.context("the package holds no kernel")?, folder.join("vmlinuz-cloud"))?;
-
-        let modules = folder.join("cloud-modules");
-        fs::create_dir(&modules)?;
-        for module in CLOUD_MODULES {
-            let mut find = Command::new("find");
-            find.arg(&unpacked).args(["-name", &format!("{module}.ko.xz"), "-exec", "cp", "{}"]);
-            capture(find.arg(&modules).arg(";"))?;
-        }
-        capture(Command::new("unxz").args(cache::children(&modules)?))?;
-        step.finish();
-        Ok(())
-    })?;
-    cache::children(&folder)
 }

@@ -30,6 +30,8 @@ pub struct Programs {
     pub microbench: PathBuf,
     /// The example for fuzzers.
     pub branch_coverage: PathBuf,
+    /// The example VMM, on its older rust-vmm crates.
+    pub embed: PathBuf,
     pub(crate) agent: PathBuf,
     pub(crate) pmu_model: PathBuf,
 }
@@ -69,6 +71,7 @@ impl Programs {
             stress: find("stress")?,
             microbench: find("microbench")?,
             branch_coverage: find("branch-coverage")?,
+            embed: embedding_example()?,
             agent: find("lab-agent")?,
             pmu_model: find("liblab_pmu.so")?,
         };
@@ -84,8 +87,7 @@ pub fn cargo_for_embedding_example(subcommand: &str) -> Command {
     cargo
 }
 
-/// The example VMM, on its older rust-vmm crates.
-pub fn embedding_example() -> Result<PathBuf> {
+fn embedding_example() -> Result<PathBuf> {
     capture(cargo_for_embedding_example("build").arg("--locked"))?;
     Ok(workspace().join("target/embed/debug/embed"))
 }

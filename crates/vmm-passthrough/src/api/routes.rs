@@ -222,11 +222,9 @@ fn restore(call: &mut Call) -> Answer {
             "another VMM, with only --api-socket",
         ));
     };
-    let mut restore = Restore::from_url(&source_url).map_err(bad_request)?;
-    let from_command_line =
-        Some(call.config.pmu).filter(|&request| request != Config::default().pmu);
-    restore.pmu = pmu.map(|pmu| PmuRequest::Exactly(pmu.mode)).or(from_command_line);
-    let machine = snapshot::restore(&restore, call.config, notify)?;
+    let restore = Restore::from_url(&source_url).map_err(bad_request)?;
+    let pmu = pmu.map(|pmu| PmuRequest::Exactly(pmu.mode)).or(call.config.pmu);
+    let machine = snapshot::restore(&restore, &Config { pmu, ..call.config.clone() }, notify)?;
     call.outcome = Some(Outcome::Restored(machine.into(), resume));
     Ok(Response::DONE)
 }

@@ -1,20 +1,17 @@
 //! The API's socket and its connections, none of which is ever waited for.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
-use nix::sys::stat::{Mode, fchmod};
 
 use super::http::{Request, Response, Status};
-use crate::error::{Context, Remedy, Result};
+use crate::error::{Context, Result};
+use crate::socket::Listener;
 
 /// Past this, the oldest makes room.
 const MAX_CONNECTIONS: usize = 64;
@@ -28,10 +25,8 @@ struct Connection {
     deadline: Instant,
 }
 
-/// Dropping it removes the socket.
 pub struct Server {
-    path: PathBuf,
-    listener: UnixListener,
+    listener: Listener,
     events: Epoll,
     /// From the oldest.
     connections: BTreeMap<u64, Connection>,
@@ -40,36 +35,11 @@ pub struct Server {
 
 impl Server {
     pub fn bind(path: &Path) -> Result<Self> {
-        Self::try_bind(path).cannot(format_args!("serve the API on {path:?}")).or_try(
-            "a path of under 108 bytes that is not in use, in a folder that you can write to",
-        )
-    }
-
-    fn try_bind(path: &Path) -> io::Result<Self> {
-        // A VMM that was killed leaves its socket behind.
-        if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-            && UnixStream::connect(path)
-                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-        {
-            fs::remove_file(path)?;
-        }
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let listener = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-        let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        // Linux gives the file this mode, so there is no moment at which others could connect.
-        fchmod(&listener, Mode::S_IRUSR | Mode::S_IWUSR)?;
-        socket::bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
-
-        let server = Self {
-            path: path.into(),
-            listener: listener.into(),
-            events,
-            connections: BTreeMap::new(),
-            last_id: LISTENER,
-        };
-        socket::listen(&server.listener, Backlog::MAXCONN)?;
-        server.events.add(&server.listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
-        Ok(server)
+        let listener = Listener::bind(path, "the API")?;
+        let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("serve the API")?;
+        (events.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER)))
+            .cannot("serve the API")?;
+        Ok(Self { listener, events, connections: BTreeMap::new(), last_id: LISTENER })
     }
 
     /// Becomes readable when there is something to [serve](Self::serve).
@@ -107,7 +77,7 @@ impl Server {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        let (stream, _) = self.listener.accept()?;
+        let stream = self.listener.accept()?;
         stream.set_nonblocking(true)?;
         if self.connections.len() == MAX_CONNECTIONS {
             self.connections.pop_first();
@@ -118,12 +88,6 @@ impl Server {
             Connection { stream, unparsed: Vec::new(), deadline: Instant::now() + PATIENCE };
         self.connections.insert(self.last_id, connection);
         Ok(())
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }
 

@@ -23,6 +23,14 @@ struct Port {
     recent_output: VecDeque<u8>,
 }
 
+enum Output {
+    Nowhere,
+    /// Its failure ends the VM.
+    File(Sink),
+    /// It may go away.
+    Client(Sink),
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct ConsoleState {
     uart: UartState,
@@ -31,7 +39,8 @@ pub struct ConsoleState {
 
 pub struct Console {
     port: Mutex<Port>,
-    output: Option<Mutex<Sink>>,
+    /// Taken before `port`.
+    output: Mutex<Output>,
     finish: Arc<Finish>,
 }
 
@@ -39,7 +48,17 @@ impl Console {
     pub fn new(vm: &VmFd, output: Option<Sink>, finish: &Arc<Finish>) -> Result<Self> {
         let uart = Uart::CONSOLE.attach(vm, Vec::new())?;
         let port = Port { uart, backlog: VecDeque::new(), recent_output: VecDeque::new() };
-        Ok(Self { port: port.into(), output: output.map(Mutex::new), finish: finish.clone() })
+        let output = output.map_or(Output::Nowhere, Output::File).into();
+        Ok(Self { port: port.into(), output, finish: finish.clone() })
+    }
+
+    /// Gives a client the recent output, and all from now on. The last client must have been hung
+    /// up on, in case a vCPU waits for it.
+    pub fn connect(&self, mut client: Sink) {
+        let mut output = lock(&self.output);
+        // A new socket has room for it. If the client has gone, the next byte finds that out.
+        let _ = client.send(lock(&self.port).recent_output.make_contiguous());
+        *output = Output::Client(client);
     }
 
     pub fn save(&self) -> ConsoleState {
@@ -62,6 +81,7 @@ impl Console {
     }
 
     pub fn write(&self, register: u8, value: u8) -> Result<()> {
+        let mut output = lock(&self.output);
         let mut port = lock(&self.port);
         // It fails only on what a guest does to itself, such as overrunning the loopback.
         let _ = port.uart.write(register, value);
@@ -73,8 +93,17 @@ impl Console {
         port.recent_output.push_back(byte);
         drop(port);
 
-        let sent = self.output.as_ref().map_or(Ok(()), |output| lock(output).send(&[byte]));
-        sent.cannot("write the guest's console").or_try("make room for it, or --serial null")
+        match &mut *output {
+            Output::Nowhere => {}
+            Output::File(file) => (file.send(&[byte]).cannot("write the guest's console"))
+                .or_try("make room for it, or --serial null")?,
+            Output::Client(client) => {
+                if client.send(&[byte]).is_err() {
+                    *output = Output::Nowhere;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// How much more input the backlog takes.

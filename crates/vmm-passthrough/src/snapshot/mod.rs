@@ -5,9 +5,8 @@ mod kvm_state;
 
 use std::path::{Path, PathBuf};
 
-use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use serde::{Deserialize, Serialize};
-use vpmu_core::{Mode, Request};
+use vpmu_core::Mode;
 
 use self::kvm_state::{VcpuState, VmState};
 use crate::devices::DevicesState;
@@ -63,20 +62,17 @@ pub fn restore(
 
     let saved_mode = hardware.pmu_mode;
     hardware.amend(config)?;
-    let parts =
-        Parts::gather(hardware, restore.pmu.unwrap_or(Request::Exactly(saved_mode)), config)?;
+    let parts = Parts::gather(hardware, config)?;
     if (parts.plan.mode() == Mode::Off) != (saved_mode == Mode::Off) {
         return Err(Error::new(format!("cannot {action}: a guest cannot gain or lose its PMU"))
             .try_this(format!("--pmu mode={saved_mode}, which it was saved in")));
     }
     parts.plan.notice().map(notify);
 
-    let supported =
-        parts.kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
-    let machine = parts.assemble(config, |vm| {
+    let machine = parts.assemble(config, |vm, supported| {
         memory.load_into(&vm.memory).cannot(&action).or_try(ANOTHER)?;
         let create = |(index, state): (u32, &VcpuState)| {
-            let vcpu = vm.create_vcpu(index, &state.cpuid(&supported, &vm.pmu)?)?;
+            let vcpu = vm.create_vcpu(index, &state.cpuid(supported, &vm.pmu)?)?;
             state.restore(&vcpu.fd).map(|()| vcpu)
         };
         (0..).zip(&vcpus).map(create).collect()

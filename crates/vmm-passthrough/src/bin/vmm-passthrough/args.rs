@@ -55,7 +55,7 @@ pub struct Args {
     /// The ports that kvm-unit-tests expects: fw_cfg, and an exit at 0xF4
     #[arg(long)]
     test_devices: bool,
-    /// The console: tty, null, off or file=FILE [default: tty, or null with a command]
+    /// The console: tty, null, off, file=FILE or socket=FILE [default: tty, or null with a command]
     #[arg(long, value_name = "WHERE", value_parser = values::serial)]
     serial: Option<Serial>,
 
@@ -129,20 +129,18 @@ impl Args {
 
     pub fn into_config(self) -> Config {
         let mut config = Config::default();
-        let request = self.pmu_request();
-        config.pmu = request.unwrap_or(config.pmu);
+        config.pmu = self.pmu_request();
         config.restore = self.restore;
-        config.restore.iter_mut().for_each(|restore| restore.pmu = request);
         let Pmu { scope, lbr, filter, .. } = self.pmu.unwrap_or_default();
         (config.pmu_scope, config.pmu_lbr, config.pmu_filter) = (scope, lbr, filter);
         config.kernel = self.kernel;
         config.initramfs = self.initramfs;
         config.cmdline = self.cmdline.unwrap_or_default();
         if let Some(cpus) = self.cpus {
-            config.cpus = cpus.boot.unwrap_or(config.cpus);
+            config.cpus = cpus.boot;
             config.affinity = cpus.affinity;
         }
-        config.memory = self.memory.unwrap_or(config.memory);
+        config.memory = self.memory;
         (config.disks, config.nets, config.rng) = (self.disk, self.net, self.rng);
         config.test_devices = self.test_devices;
         config.api_socket = self.api_socket;

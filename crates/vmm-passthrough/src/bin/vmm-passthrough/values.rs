@@ -87,8 +87,8 @@ pub fn memory(text: &str) -> Result<u64> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pmu {
     pub request: Option<Request>,
-    pub scope: Scope,
-    pub lbr: bool,
+    pub scope: Option<Scope>,
+    pub lbr: Option<bool>,
     pub filter: Option<EventFilter>,
 }
 
@@ -96,11 +96,12 @@ pub fn pmu(text: &str) -> Result<Pmu> {
     let [mode, scope, lbr, allow, deny] =
         settings(text, ["mode", "scope", "lbr", "allow", "deny"])?;
     let scope = match scope.as_deref() {
-        None | Some("guest") => Scope::Guest,
-        Some("domain") => Scope::Domain,
+        None => None,
+        Some("guest") => Some(Scope::Guest),
+        Some("domain") => Some(Scope::Domain),
         Some(other) => return Err(format!("{other:?} is not a scope: use guest or domain")),
     };
-    let lbr = switch("lbr", lbr.as_deref())?;
+    let lbr = lbr.map(|lbr| switch("lbr", Some(&lbr))).transpose()?;
     let request =
         mode.map(|mode| mode.parse::<Request>()).transpose().map_err(|error| error.to_string())?;
     let (allow, deny) =
@@ -172,12 +173,13 @@ pub fn seccomp(text: &str) -> Result<Seccomp> {
 }
 
 pub fn serial(text: &str) -> Result<Serial> {
-    match (text, text.strip_prefix("file=")) {
+    match (text, text.split_once('=').filter(|(_, path)| !path.is_empty())) {
         ("tty", _) => Ok(Serial::Tty),
         ("null", _) => Ok(Serial::Null),
         ("off", _) => Ok(Serial::Off),
-        (_, Some(path)) if !path.is_empty() => Ok(Serial::File(path.into())),
-        _ => Err("use tty, null, off or file=FILE".into()),
+        (_, Some(("file", path))) => Ok(Serial::File(path.into())),
+        (_, Some(("socket", path))) => Ok(Serial::Socket(path.into())),
+        _ => Err("use tty, null, off, file=FILE or socket=FILE".into()),
     }
 }
 

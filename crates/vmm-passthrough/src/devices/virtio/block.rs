@@ -10,7 +10,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::buffers::At;
 use super::transport::QUEUE_SIZE;
-use super::{Buffers, Device, Served};
+use super::{Buffers, Device, Served, Totals};
 use crate::Disk;
 use crate::error::{Context, Error, Remedy, Result};
 
@@ -18,12 +18,6 @@ const SECTOR_SIZE: u64 = 512;
 /// The header and the status take a descriptor each.
 const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const MAX_SEGMENT_SIZE: u32 = 256 << 10;
-
-#[derive(Default)]
-struct Totals {
-    bytes: u64,
-    operations: u64,
-}
 
 pub struct Block {
     file: File,
@@ -104,18 +98,14 @@ impl Block {
         let header = from_guest.read::<8>().zip(from_guest.read::<8>());
         let ([a, b, c, d, ..], sector) = header.ok_or(VIRTIO_BLK_S_IOERR)?;
         let sector = u64::from_le_bytes(sector);
-        let count = |totals: &mut Totals, length: usize| {
-            totals.bytes += length as u64;
-            totals.operations += 1;
-        };
         match u32::from_le_bytes([a, b, c, d]) {
             VIRTIO_BLK_T_IN => self
                 .transfer(sector, to_guest, Buffers::fill_from)
-                .inspect(|&length| count(&mut self.read, length)),
+                .inspect(|&length| self.read.add(length)),
             VIRTIO_BLK_T_OUT if self.readonly => None,
             VIRTIO_BLK_T_OUT => self
                 .transfer(sector, from_guest, Buffers::send_to)
-                .inspect(|&length| count(&mut self.written, length))
+                .inspect(|&length| self.written.add(length))
                 .filter(|_| !self.writes_through || self.flush().is_ok())
                 .map(|_| 0),
             VIRTIO_BLK_T_FLUSH => self.flush().ok().map(|()| 0),
@@ -164,9 +154,9 @@ impl Device for Block {
     fn counters(&self) -> Vec<(&'static str, u64)> {
         vec![
             ("read_bytes", self.read.bytes),
-            ("read_ops", self.read.operations),
+            ("read_ops", self.read.requests),
             ("write_bytes", self.written.bytes),
-            ("write_ops", self.written.operations),
+            ("write_ops", self.written.requests),
         ]
     }
 }

@@ -29,6 +29,20 @@ pub enum Served {
     NotYet,
 }
 
+/// The traffic in one direction.
+#[derive(Default)]
+struct Totals {
+    bytes: u64,
+    requests: u64,
+}
+
+impl Totals {
+    fn add(&mut self, length: usize) {
+        self.bytes += length as u64;
+        self.requests += 1;
+    }
+}
+
 pub trait Device: Send {
     /// Its `VIRTIO_ID_*`.
     fn kind(&self) -> u32;

@@ -8,7 +8,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 use super::buffers::At;
-use super::{Buffers, Device, Served, tap};
+use super::{Buffers, Device, Served, Totals, tap};
 use crate::Net;
 use crate::error::{Context, Remedy, Result};
 
@@ -17,17 +17,8 @@ const HEADER_SIZE: u8 = 12;
 /// The header ends with the number of buffers, which the tap leaves to us.
 const BUFFER_COUNT_OFFSET: usize = 10;
 
-#[derive(Default)]
-struct Totals {
-    bytes: u64,
-    frames: u64,
-}
-
-impl Totals {
-    fn add(&mut self, length: usize) {
-        self.bytes += length.saturating_sub(HEADER_SIZE.into()) as u64;
-        self.frames += 1;
-    }
+fn without_header(length: usize) -> usize {
+    length.saturating_sub(HEADER_SIZE.into())
 }
 
 pub struct Nic {
@@ -59,7 +50,7 @@ impl Nic {
             Ok(length) => {
                 buffers.take_front(BUFFER_COUNT_OFFSET);
                 buffers.write(&1_u16.to_le_bytes());
-                self.received.add(length);
+                self.received.add(without_header(length));
                 // A tap cuts a frame that does not fit, and reports its whole length.
                 Served::Done(length.min(room))
             }
@@ -100,7 +91,7 @@ impl Device for Nic {
         }
         // As on a wire, a frame that cannot be sent is lost.
         if let Ok(length) = from_guest.send_to(self.tap.as_fd(), At::Stream) {
-            self.sent.add(length);
+            self.sent.add(without_header(length));
         }
         Served::Done(0)
     }
@@ -108,9 +99,9 @@ impl Device for Nic {
     fn counters(&self) -> Vec<(&'static str, u64)> {
         vec![
             ("rx_bytes", self.received.bytes),
-            ("rx_frames", self.received.frames),
+            ("rx_frames", self.received.requests),
             ("tx_bytes", self.sent.bytes),
-            ("tx_frames", self.sent.frames),
+            ("tx_frames", self.sent.requests),
         ]
     }
 }

@@ -1,6 +1,5 @@
-//! Suites that others wrote, and that take many minutes. `cargo xtask test --full` runs them.
+//! The kernel's own tests of KVM's PMU.
 
-use std::process::Command;
 use std::time::Duration;
 
 use lab::{Machine, build};
@@ -13,7 +12,7 @@ fn kvm_selftest(name: &str, mode: Option<&str>) -> Vec<String> {
     let host: Host = if mode.is_some() { Intel } else { StockIntel };
     let mut config = host.config();
     config.copy.extend(build::kvm_selftests(&build::Kernel::build().unwrap()).unwrap());
-    config.timeout = Duration::from_secs(3600);
+    config.timeout = Duration::from_secs(7200);
     let mut machine = Machine::boot(&config).unwrap();
 
     // The tests show their guests all that KVM has, and with VMX the shim would leave them emulated.
@@ -58,43 +57,4 @@ fn vmx_pmu_caps_test_passes() {
     for mode in [None, Some("direct")] {
         assert_eq!(kvm_selftest("vmx_pmu_caps_test", mode), [""; 0]);
     }
-}
-
-fn rr_replays_what_it_recorded(mode: &str) {
-    let mut config = Intel.config();
-    // rr looks for its helpers relative to itself.
-    let staging = tempfile::tempdir().unwrap();
-    let copied = Command::new("cp")
-        .args(["-r", "--parents", "/usr/bin/rr", "/usr/lib/rr"])
-        .arg(staging.path())
-        .status();
-    assert!(copied.unwrap().success());
-    config.copy.push(staging.path().join("usr"));
-    config.timeout = Duration::from_secs(3600);
-    let guest = run_on(
-        &mut Machine::boot(&config).unwrap(),
-        &format!(
-            "./stress {mode} stay-masked > /dev/null & \
-             vmm --pmu mode={mode} --stats stats.json --copy usr --copy /bin --copy two_threads -- ./record_and_replay && cat stats.json"
-        ),
-    );
-    assert_eq!(guest.status, 0);
-    let [recorded, replayed] = guest.figures("digest")[..] else { panic!("it did not run twice") };
-    assert_eq!(recorded, replayed);
-    let statistics = guest.json();
-    let route = if mode == "direct" { "direct" } else { "trapped" };
-    assert!(statistics["pmis"][route].as_u64().unwrap() >= 20);
-    assert!(statistics["pmu_switches"]["loads"].as_u64().unwrap() >= 20);
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn rr_replays_in_a_deferred_guest_while_another_vm_preempts_it() {
-    rr_replays_what_it_recorded("deferred");
-}
-
-#[test]
-#[ignore = "needs the lab"]
-fn rr_replays_in_a_direct_guest_while_another_vm_preempts_it() {
-    rr_replays_what_it_recorded("direct");
 }

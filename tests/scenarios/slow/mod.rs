@@ -1,0 +1,6 @@
+//! What takes many minutes. `cargo xtask test --full` runs it.
+
+mod debian;
+mod installing;
+mod rr;
+mod selftests;

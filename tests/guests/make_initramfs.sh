@@ -1,9 +1,13 @@
 #!/bin/sh
-# Writes shell.cpio, an initramfs that gives a shell on the console.
+# make_initramfs [PATH]...: writes shell.cpio, which gives a shell on the console and has those files.
 set -e
 root=$(mktemp -d)
 mkdir "$root/bin" "$root/dev" "$root/proc" "$root/sys"
 cp /bin/busybox "$root/bin"
+for path; do
+	mkdir -p "$root${path%/*}"
+	cp -a "$path" "$root$path"
+done
 cat > "$root/init" <<'INIT'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin

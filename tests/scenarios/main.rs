@@ -15,6 +15,7 @@ mod harness;
 mod lab_itself;
 mod lbr;
 mod privileges;
+mod profiles;
 mod safeguards;
 mod sampling;
 mod scope;

@@ -45,6 +45,8 @@ pub struct Config {
     pub pmu_filter: Option<EventFilter>,
     /// A file for [`vpmu_core::Statistics`] as JSON, written however the guest ends.
     pub stats: Option<PathBuf>,
+    /// A profile of the guest, KVM and the VMM, from the start of the command or else of the VM.
+    pub profile: Option<Profile>,
     /// A host program to run in the guest.
     pub command: Option<Command>,
     /// A snapshot to start from. It decides the guest's memory, vCPUs and devices.
@@ -111,6 +113,36 @@ impl Restore {
     pub fn from_url(url: &str) -> Result<Self, Error> {
         crate::snapshot::folder_of_url(url).map(Self::new)
     }
+}
+
+/// A profile to record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Profile {
+    /// It must not hold one yet.
+    pub folder: PathBuf,
+    /// The cycles from one of the host's samples to the next: at least 50,000.
+    pub period: u64,
+    /// The default is full if the command is `perf record` under passthrough.
+    pub delegation: Option<Delegation>,
+}
+
+impl Profile {
+    /// One with a sample for every five million cycles.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), period: 5_000_000, delegation: None }
+    }
+}
+
+/// What a profile leaves to the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Delegation {
+    /// Only the names. The host takes all of the samples.
+    Interpretation,
+    /// Its samples too, which it takes with `perf record`.
+    Full,
 }
 
 /// What becomes of a system call that a thread has no need of.
@@ -182,6 +214,11 @@ impl Config {
             || !self.nets.is_empty()
             || self.rng.is_some()
             || self.test_devices
+    }
+
+    /// Whether a profile may be recorded at some time.
+    pub(crate) fn may_profile(&self) -> bool {
+        self.profile.is_some() || self.api_socket.is_some()
     }
 
     pub(crate) fn console(&self, has_command: bool) -> &Serial {

@@ -60,6 +60,12 @@ impl From<vpmu_core::Error> for Error {
     }
 }
 
+impl From<vm_profile::Error> for Error {
+    fn from(error: vm_profile::Error) -> Self {
+        Self::from_causes(&error).try_this(error.remedy())
+    }
+}
+
 pub(crate) trait Context<T> {
     /// Words a failure as "cannot ACTION: CAUSE".
     fn cannot(self, action: impl fmt::Display) -> Result<T>;

@@ -54,6 +54,9 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result
 
     let stats_file =
         config.stats.as_deref().map(|path| create_output(path, "--stats")).transpose()?;
+    if let Some(profile) = &config.profile {
+        machine.start_profile(profile, config)?.notice.as_deref().map(&mut *notify);
+    }
     machine.raw_mode.as_ref().inspect(|_| notify(HOW_TO_QUIT));
     let supervisor = Supervisor::new(&machine, config, &signals, api.as_mut(), notify)?;
     if config.seccomp_on_caller {
@@ -100,6 +103,12 @@ fn conclude(
     drop(machine.vcpus);
     drop(machine.raw_mode);
 
+    let profiled = machine.profiling.map_or(Ok(()), |profiling| {
+        if matches!(stop, Stop::Ended(Ending::Exited(_))) {
+            profiling.adopt_recordings();
+        }
+        profiling.finish()
+    });
     let statistics = machine.vm.pmu.statistics()?;
     statistics.warning().as_deref().map(notify);
     let saved = stats_file.map_or(Ok(()), |file| save_statistics(&statistics, file));
@@ -108,7 +117,7 @@ fn conclude(
         panicked: power::reset_was_for_a_panic(&machine.vm.memory),
         ran_command: machine.hardware.has_command(),
     })?;
-    saved.map(|()| ending)
+    saved.and(profiled).map(|()| ending)
 }
 
 fn save_statistics(statistics: &Statistics, mut file: File) -> Result<()> {

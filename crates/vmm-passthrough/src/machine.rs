@@ -7,16 +7,18 @@ use std::sync::Arc;
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::Kvm;
-use vpmu_core::{HostPmu, Plan, Scope};
+use vpmu_core::{HostPmu, Mode, Plan, Scope};
 
 use crate::boot::{self, Payload};
 use crate::command::{CopyOut, Mailbox};
 use crate::cpuid;
+use crate::descriptions::{DescriptionPort, Listeners};
 use crate::devices::virtio::{Device, Place, Slot};
 use crate::devices::{Console, Devices, TestPorts};
 use crate::ending::Finish;
 use crate::error::{Context, Remedy, Result};
 use crate::hardware::Hardware;
+use crate::profiling::Profiling;
 use crate::seccomp::{Filter, Role};
 use crate::sink::Sink;
 use crate::socket::Listener;
@@ -29,6 +31,7 @@ use crate::{Config, Serial};
 /// What the host has granted to a VM that does not exist yet.
 pub struct Parts {
     kvm: Kvm,
+    host_pmu: HostPmu,
     pub hardware: Hardware,
     pub plan: Plan,
     copy_out: Option<CopyOut>,
@@ -38,7 +41,7 @@ pub struct Parts {
 /// The threads come first, so that they have stopped before the rest is dropped.
 pub struct Machine {
     pub vcpus: Vcpus,
-    _device_threads: DeviceThreads,
+    pub device_threads: DeviceThreads,
     pub devices: Arc<Devices>,
     pub vm: Vm,
     pub finish: Arc<Finish>,
@@ -48,6 +51,8 @@ pub struct Machine {
     /// The terminal is the guest's keyboard.
     pub raw_mode: Option<RawMode>,
     pub console_socket: Option<Listener>,
+    pub host_pmu: HostPmu,
+    pub profiling: Option<Profiling>,
     paused: bool,
 }
 
@@ -55,14 +60,22 @@ impl Parts {
     pub fn gather(mut hardware: Hardware, config: &Config) -> Result<Self> {
         hardware.validate(config)?;
         let kvm = open_kvm()?;
-        let plan = hardware.plan_pmu(&HostPmu::probe(&kvm)?, config.pmu)?;
+        let host_pmu = HostPmu::probe(&kvm)?;
+        let plan = hardware.plan_pmu(&host_pmu, config.pmu)?;
         let copy_out = hardware
             .copy_out
             .as_ref()
             .map(|paths| CopyOut::new(paths, hardware.memory))
             .transpose()?;
         hardware.copy_out = copy_out.as_ref().map(|copy_out| copy_out.roots().into());
-        Ok(Self { virtio: hardware.open_virtio_devices()?, kvm, hardware, plan, copy_out })
+        Ok(Self {
+            virtio: hardware.open_virtio_devices()?,
+            kvm,
+            host_pmu,
+            hardware,
+            plan,
+            copy_out,
+        })
     }
 
     pub fn boot(self, payload: Payload, config: &Config) -> Result<Machine> {
@@ -86,7 +99,7 @@ impl Parts {
         config: &Config,
         populate: impl FnOnce(&mut Vm, &CpuId) -> Result<Vec<Vcpu>>,
     ) -> Result<Machine> {
-        let Self { kvm, hardware, plan, copy_out, virtio } = self;
+        let Self { kvm, host_pmu, hardware, plan, copy_out, virtio } = self;
         let serial = config.console(hardware.has_command());
         let has_keyboard =
             hardware.has_console && !hardware.has_command() && *serial == Serial::Tty;
@@ -118,6 +131,7 @@ impl Parts {
             mailbox: copy_out
                 .map(|copy_out| Mailbox::new(&vm.fd, &vm.memory, copy_out, &finish))
                 .transpose()?,
+            descriptions: DescriptionPort::new(&vm.memory),
             test_ports: hardware
                 .test_devices
                 .then(|| TestPorts::new(hardware.memory, hardware.cpus)),
@@ -135,7 +149,7 @@ impl Parts {
         }
         Ok(Machine {
             vcpus,
-            _device_threads: device_threads,
+            device_threads,
             devices,
             vm,
             finish,
@@ -143,6 +157,8 @@ impl Parts {
             msrs,
             raw_mode,
             console_socket,
+            host_pmu,
+            profiling: None,
             paused: true,
         })
     }
@@ -192,6 +208,18 @@ impl Machine {
         self.devices.virtio.iter().for_each(Slot::resume);
         self.vcpus.resume();
         self.paused = false;
+    }
+
+    pub fn change_pmu_mode(&mut self, mode: Mode) -> Result<()> {
+        self.vm.pmu.change_mode(&self.vm.fd, mode)?;
+        self.hardware.pmu_mode = mode;
+        Ok(())
+    }
+
+    /// A command's agent is told at once. Any other asks by itself.
+    pub fn change_listeners(&self, change: impl FnOnce(&mut Listeners)) {
+        self.devices.descriptions.change_listeners(change);
+        self.devices.mailbox.as_ref().inspect(|mailbox| mailbox.ask_for_descriptions());
     }
 
     pub fn inject_nmi(&self) -> Result<()> {

@@ -56,12 +56,29 @@ const SUPERVISING: &[c_long] =
 const SERVING_THE_API: &[c_long] =
     &[SYS_epoll_wait, SYS_epoll_ctl, SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_fdatasync];
 
+/// Opening events, copying the guest's recordings, and resolving their paths.
+const PROFILING: &[c_long] = &[
+    SYS_perf_event_open,
+    SYS_epoll_create1,
+    SYS_epoll_ctl,
+    SYS_epoll_wait,
+    SYS_lseek,
+    SYS_readlink,
+    SYS_fstat,
+];
+/// F_SETFL, F_SETSIG and F_SETOWN_EX.
+const ASKING_FOR_SIGNALS: [u64; 3] = [4, 10, 15];
+/// Of perf's ioctls, by their last two bytes: ENABLE, DISABLE and ID.
+const USING_EVENTS: [u64; 3] = [0x2400, 0x2401, 0x2407];
+
 /// KVM's ioctls, by their last byte: RUN, GET_REGS and GET_MP_STATE.
 const RUNNING_A_VCPU: &[u8] = &[0x80, 0x81, 0x98];
 /// NMI and KVMCLOCK_CTRL; then getting the special registers, MSRs, local APIC, CPUID, events,
 /// debug registers, TSC rate, XSAVE area and XCRs.
 const PAUSING_AND_SAVING_A_VCPU: &[u8] =
     &[0x9a, 0xad, 0x83, 0x88, 0x8e, 0x91, 0x9f, 0xa1, 0xa3, 0xa4, 0xa6];
+/// GET_SREGS and GET_MSRS.
+const SAMPLING_A_VCPU: &[u8] = &[0x83, 0x88];
 /// GET_IRQCHIP and GET_CLOCK.
 const SAVING_THE_VM: &[u8] = &[0x62, 0x7c];
 
@@ -129,6 +146,9 @@ impl Rules {
                 if hardware.copy_out.as_ref().is_some_and(|paths| !paths.is_empty()) {
                     rules.allow(CREATING_FILES);
                 }
+                if config.may_profile() {
+                    rules.allow_kvm(SAMPLING_A_VCPU);
+                }
                 if has_api {
                     rules.allow_kvm(PAUSING_AND_SAVING_A_VCPU);
                 }
@@ -145,6 +165,16 @@ impl Rules {
                 if matches!(config.serial, Some(Serial::Socket(_))) {
                     rules.allow(&[SYS_accept4, SYS_recvfrom, SYS_shutdown]);
                     rules.allow_if(SYS_fcntl, 1, Eq, number(F_DUPFD_CLOEXEC));
+                }
+                if config.may_profile() {
+                    rules.allow(PROFILING);
+                    rules.allow(CREATING_FILES);
+                    ASKING_FOR_SIGNALS
+                        .into_iter()
+                        .for_each(|command| rules.allow_if(SYS_fcntl, 1, Eq, command));
+                    USING_EVENTS.into_iter().for_each(|request| {
+                        rules.allow_if(SYS_ioctl, 1, MaskedEq(0xffff), request)
+                    });
                 }
                 if has_api {
                     rules.allow(SERVING_THE_API);

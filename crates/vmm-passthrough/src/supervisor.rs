@@ -18,6 +18,7 @@ use crate::command::MAX_CHUNK;
 use crate::ending::{Ending, Stop};
 use crate::error::{Context, Result};
 use crate::machine::Machine;
+use crate::profiling::Profiling;
 use crate::signals::Signals;
 use crate::sink::Sink;
 use crate::socket::Listener;
@@ -132,11 +133,12 @@ impl<'a> Supervisor<'a> {
                 || machine.devices.console.as_ref().is_some_and(|console| console.room() > 0);
             let client =
                 self.console_client.as_ref().filter(|client| client.sends && console_has_room());
-            let [has_input, has_client_input, has_new_client, ..] = wait(
+            let [has_input, has_client_input, has_new_client, has_samples, ..] = wait(
                 [
                     (room > 0).then(|| self.stdin.as_fd()),
                     client.map(|client| client.stream.as_fd()),
                     machine.console_socket.as_ref().map(Listener::as_fd),
+                    machine.profiling.as_ref().map(Profiling::fd),
                     self.api.as_deref().map(Server::fd),
                     Some(machine.finish.wakeup_fd()),
                     Some(self.signals.fd()),
@@ -162,7 +164,11 @@ impl<'a> Supervisor<'a> {
             {
                 machine.finish.reach(stop);
             }
-            if Instant::now() >= next_check {
+            let is_due = Instant::now() >= next_check;
+            if let Some(profiling) = machine.profiling.as_mut().filter(|_| has_samples || is_due) {
+                profiling.drain();
+            }
+            if is_due {
                 next_check = Instant::now() + CHECK_INTERVAL;
                 self.check_progress(machine)?;
             }

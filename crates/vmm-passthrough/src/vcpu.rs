@@ -1,5 +1,7 @@
 //! The threads that run vCPUs.
 
+use std::cell::Cell;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -17,6 +19,7 @@ use x86::bits64::rflags::RFlags;
 use crate::devices::Devices;
 use crate::ending::{Ending, Finish, Stop};
 use crate::error::{Context, Error, Remedy, Result};
+use crate::profiling::VcpuSampler;
 use crate::seccomp::Filter;
 use crate::threads;
 
@@ -30,6 +33,14 @@ pub struct Vcpu {
     pub fd: VcpuFd,
     pub pmu: VcpuPmu,
     pub paused: bool,
+    pub sampler: Option<VcpuSampler>,
+}
+
+impl Vcpu {
+    /// Returns whether there were any.
+    fn take_samples(&mut self) -> bool {
+        self.sampler.as_mut().is_some_and(|sampler| sampler.drain(&self.fd))
+    }
 }
 
 type Order = Box<dyn FnOnce(&mut Vcpu) + Send>;
@@ -43,6 +54,7 @@ struct Flags {
 
 struct Thread {
     handle: JoinHandle<()>,
+    id: Pid,
     orders: Sender<Order>,
     flags: Arc<Flags>,
 }
@@ -53,11 +65,39 @@ pub struct Vcpus {
     finish: Arc<Finish>,
 }
 
-extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+thread_local! {
+    /// The `immediate_exit` of the vCPU that this thread runs.
+    static IMMEDIATE_EXIT: Cell<*mut u8> = const { Cell::new(ptr::null_mut()) };
+}
+
+/// A signal that lands just before KVM_RUN would not interrupt it, so it leaves word.
+extern "C" fn keep_out_of_guest(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let flag = IMMEDIATE_EXIT.get();
+    if !flag.is_null() {
+        // SAFETY: it is set only while this thread owns the vCPU, which keeps the page mapped.
+        unsafe { flag.write_volatile(1) };
+    }
+}
+
+/// Points [`IMMEDIATE_EXIT`] at a vCPU, which must outlive this.
+struct Interruptible;
+
+impl Interruptible {
+    fn new(vcpu: &mut VcpuFd) -> Self {
+        IMMEDIATE_EXIT.set(&raw mut vcpu.get_kvm_run().immediate_exit);
+        Self
+    }
+}
+
+impl Drop for Interruptible {
+    fn drop(&mut self) {
+        IMMEDIATE_EXIT.set(ptr::null_mut());
+    }
+}
 
 impl Vcpus {
     pub fn new(finish: &Arc<Finish>) -> Result<Self> {
-        register_signal_handler(SIGRTMIN(), interrupt_only)
+        register_signal_handler(SIGRTMIN(), keep_out_of_guest)
             .cannot("set up the signal that stops vCPUs")?;
         Ok(Self { threads: Vec::new(), finish: finish.clone() })
     }
@@ -71,12 +111,13 @@ impl Vcpus {
     ) -> Result<()> {
         let ((orders, inbox), flags) = (mpsc::channel(), Arc::<Flags>::default());
         let (devices, filter, own_flags) = (devices.clone(), filter.clone(), flags.clone());
-        let handle = threads::spawn(format!("vcpu{}", vcpu.index), &self.finish, move |finish| {
-            host_cpus.as_deref().map_or(Ok(()), pin)?;
-            filter.apply()?;
-            run(vcpu, &devices, finish, &inbox, &own_flags)
-        })?;
-        self.threads.push(Thread { handle, orders, flags });
+        let (handle, id) =
+            threads::spawn(format!("vcpu{}", vcpu.index), &self.finish, move |finish| {
+                host_cpus.as_deref().map_or(Ok(()), pin)?;
+                filter.apply()?;
+                run(vcpu, &devices, finish, &inbox, &own_flags)
+            })?;
+        self.threads.push(Thread { handle, id, orders, flags });
         Ok(())
     }
 
@@ -86,6 +127,11 @@ impl Vcpus {
             let _ = thread.orders.send(order());
             thread.flags.has_orders.store(true, SeqCst);
         }
+    }
+
+    /// Those of their threads, in order.
+    pub fn ids(&self) -> impl Iterator<Item = Pid> {
+        self.threads.iter().map(|thread| thread.id)
     }
 
     pub fn resume(&self) {
@@ -106,7 +152,7 @@ impl Vcpus {
 
         let (started, mut results) = (Instant::now(), Vec::new());
         while results.len() < self.threads.len() {
-            // Again and again, as a signal that lands just before KVM_RUN does not interrupt it.
+            // Again and again, as a signal that lands just before a blocking call does not interrupt it.
             self.threads
                 .iter()
                 .filter(|thread| thread.flags.has_orders.load(SeqCst))
@@ -182,11 +228,13 @@ fn run(
     let failure = |what: String| {
         Error::new(what).try_this("see dmesg, and check the host with `vmm-passthrough doctor`")
     };
+    let _interruptible = Interruptible::new(&mut vcpu.fd);
     obey(&mut vcpu, inbox, flags);
     while !finish.is_reached() {
         // An access to a device is complete only once KVM_RUN has been called again.
         let has_orders = flags.has_orders.load(SeqCst);
         vcpu.fd.set_kvm_immediate_exit(has_orders.into());
+        vcpu.take_samples();
         match vcpu.fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => devices.read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
@@ -208,7 +256,7 @@ fn run(
                 obey(&mut vcpu, inbox, flags)
             }
             Err(error) if error.errno() == libc::EINTR => {
-                flags.dormant.store(is_dormant(&vcpu.fd), SeqCst)
+                flags.dormant.store(!vcpu.take_samples() && is_dormant(&vcpu.fd), SeqCst)
             }
             // A secondary vCPU has been woken for the first time.
             Err(error) if error.errno() == libc::EAGAIN => {}

@@ -26,6 +26,8 @@ pub fn open_kvm() -> Result<Kvm> {
 
 pub struct Vm {
     pub pmu: VmPmu,
+    /// The host's. It is zero until there is a vCPU.
+    pub tsc_khz: u32,
     pub fd: VmFd,
     /// Last, so that it is unmapped after KVM has let go of it.
     pub memory: GuestMemoryMmap,
@@ -45,7 +47,7 @@ impl Vm {
         if let Some(filter) = &hardware.pmu_filter {
             pmu.set_filter(&fd, filter)?;
         }
-        Ok(Self { pmu, fd, memory })
+        Ok(Self { pmu, tsc_khz: 0, fd, memory })
     }
 
     /// It is paused.
@@ -54,9 +56,16 @@ impl Vm {
             .cannot(format_args!("create vCPU {index}"))
             .or_try("fewer --cpus, or a higher `ulimit -n`")?;
         fd.set_cpuid2(leaves).cannot("set the guest's CPUID")?;
+        self.tsc_khz = fd.get_tsc_khz().cannot("read the TSC's rate")?;
         set_firmware_msrs(&fd).cannot("set the guest's MSRs")?;
-        Ok(Vcpu { index, pmu: self.pmu.add_vcpu(&fd)?, fd, paused: true })
+        Ok(Vcpu { index, pmu: self.pmu.add_vcpu(&fd)?, fd, paused: true, sampler: None })
     }
+}
+
+/// `None` if this vCPU does not have it.
+pub fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
+    let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
+    (vcpu.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
 }
 
 fn map_memory(vm: &VmFd, size: u64) -> Result<GuestMemoryMmap> {

@@ -2,6 +2,7 @@
 
 mod http;
 mod metrics;
+mod observing;
 mod routes;
 mod server;
 

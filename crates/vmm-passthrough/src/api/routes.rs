@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use vpmu_core::{Mode, Request as PmuRequest};
 
 use super::http::{Request, Response, Status};
-use super::metrics;
+use super::{metrics, observing};
 use crate::ending::{Ending, Stop};
 use crate::error::Error;
 use crate::hardware::Hardware;
@@ -28,14 +28,14 @@ pub enum Outcome {
     Stopped(Stop),
 }
 
-struct Call<'a, 'vm> {
+pub struct Call<'a, 'vm> {
     vm: &'a mut Vm<'vm>,
-    config: &'a Config,
+    pub config: &'a Config,
     body: &'a [u8],
     outcome: Option<Outcome>,
 }
 
-type Answer = Result<Response, Response>;
+pub type Answer = Result<Response, Response>;
 type Route = (&'static str, &'static str, fn(&mut Call) -> Answer);
 
 const ROUTES: &[Route] = &[
@@ -53,6 +53,8 @@ const ROUTES: &[Route] = &[
     ("PUT", "/api/v1/vm.restore", restore),
     ("GET", "/api/v1/vm.pmu", pmu),
     ("PUT", "/api/v1/vm.pmu", change_pmu),
+    ("PUT", "/api/v1/vm.profile-start", observing::start_profile),
+    ("PUT", "/api/v1/vm.profile-stop", observing::stop_profile),
     ("GET", "/metrics", |call| Ok(metrics::render(call.machine()?)?)),
 ];
 
@@ -80,11 +82,11 @@ impl From<Error> for Response {
     }
 }
 
-fn done(result: Result<(), Error>) -> Answer {
+pub fn done(result: Result<(), Error>) -> Answer {
     Ok(result.map(|()| Response::DONE)?)
 }
 
-fn bad_request(error: Error) -> Response {
+pub fn bad_request(error: Error) -> Response {
     Response::failure(Status::BadRequest, &error)
 }
 
@@ -93,7 +95,7 @@ fn no_vm() -> Response {
 }
 
 impl Call<'_, '_> {
-    fn machine(&mut self) -> Result<&mut Machine, Response> {
+    pub fn machine(&mut self) -> Result<&mut Machine, Response> {
         match self.vm {
             Vm::Live(machine) => Ok(machine),
             Vm::Absent(_) => Err(no_vm()),
@@ -119,7 +121,7 @@ impl Call<'_, '_> {
         }
     }
 
-    fn parse<T: DeserializeOwned>(&self) -> Result<T, Response> {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Response> {
         serde_json::from_slice(self.body).map_err(|error| {
             Response::refusal(
                 Status::BadRequest,
@@ -238,11 +240,12 @@ fn pmu(call: &mut Call) -> Answer {
 
 fn change_pmu(call: &mut Call) -> Answer {
     let PmuChange { mode } = call.parse()?;
-    let Machine { vm, hardware, .. } = call.machine()?;
-    vm.pmu
-        .change_mode(&vm.fd, mode)
-        .map_err(|error| Response::failure(Status::Conflict, &error.into()))?;
-    hardware.pmu_mode = mode;
+    let machine = call.machine()?;
+    if machine.profiling.is_some() {
+        let cause = "a profile is being recorded, by a method that suits the present mode";
+        return Err(Response::refusal(Status::Conflict, cause, "vm.profile-stop first"));
+    }
+    machine.change_pmu_mode(mode).map_err(|error| Response::failure(Status::Conflict, &error))?;
     Ok(Response::DONE)
 }
 

@@ -19,6 +19,11 @@ const OEM_ID: [u8; 6] = *b"VMMPT ";
 const TABLE_ID: [u8; 8] = *b"VMMPTVM ";
 const REVISION: u32 = 1;
 
+pub fn is_own_table(table: &[u8]) -> bool {
+    const OEM_ID_OFFSET: usize = 10;
+    table.get(OEM_ID_OFFSET..).is_some_and(|rest| rest.starts_with(&OEM_ID))
+}
+
 /// All the tables, for [`layout::ACPI_TABLES`], with the RSDP first.
 pub fn tables(cpus: u32, uarts: &[Uart], virtio_devices: u32) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];

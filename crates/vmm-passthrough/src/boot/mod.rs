@@ -19,6 +19,7 @@ use linux_loader::configurator::linux::LinuxBootConfigurator;
 use linux_loader::configurator::{BootConfigurator, BootParams};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
+pub use self::acpi::is_own_table;
 use self::entry::Entry;
 use self::find_kernel::find_kernel;
 use self::initramfs::Initramfs;

@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::GuestMemoryMmap;
 
 use super::CopyOut;
 use super::pack::CANNOT_RUN;
-use super::protocol::{PAGE_SIZE, Reply, Request, Stream};
+use super::protocol::{Reply, Request, Stream};
 use crate::devices::uart::{Device, Uart, UartState};
 use crate::ending::{Ending, Finish, Stop};
 use crate::error::{Context, Error, Remedy, Result, printable};
+use crate::link::Page;
 use crate::lock;
 use crate::sink::Sink;
 
@@ -21,6 +22,8 @@ use crate::sink::Sink;
 struct Inbound {
     started: bool,
     interrupt: bool,
+    #[serde(skip)]
+    describe: bool,
     /// One chunk of standard input, or its end.
     input: Option<Reply>,
 }
@@ -111,6 +114,16 @@ impl Mailbox {
         self.ring();
     }
 
+    /// Has the agent describe the guest's processes.
+    pub fn ask_for_descriptions(&self) {
+        let mut inbound = lock(&self.inbound);
+        inbound.describe = true;
+        // Until then its end of the doorbell may not be open.
+        if inbound.started {
+            self.ring();
+        }
+    }
+
     fn ring(&self) {
         // If the FIFO is full, the bell is ringing already.
         let _ = self.doorbell().enqueue_raw_bytes(b"!");
@@ -124,28 +137,23 @@ impl Mailbox {
                     .try_this("keep the guest's programs off I/O port 0x610"),
             )
         };
-        let address = GuestAddress(u64::from(frame) * PAGE_SIZE as u64);
-        // A copy, since another vCPU could change the page while it is parsed.
-        let mut page = [0; PAGE_SIZE];
-        let request = self
-            .memory
-            .read_slice(&mut page, address)
-            .ok()
-            .and_then(|()| postcard::from_bytes(&page).ok());
-        let reply = match request.map(|request| self.answer(request)) {
-            Some(Ok(reply)) => reply,
-            Some(Err(stop)) => return Some(stop),
-            None => return Some(garbled()),
-        };
-        let Ok(encoded) = postcard::to_slice(&reply, &mut page) else { return Some(garbled()) };
-        self.memory.write_slice(encoded, address).err().map(|_| garbled())
+        let Some(page) = Page::read(&self.memory, frame) else { return Some(garbled()) };
+        match page.request().map(|request| self.answer(request)) {
+            Some(Ok(reply)) => page.reply(&reply).is_none().then(garbled),
+            Some(Err(stop)) => Some(stop),
+            None => Some(garbled()),
+        }
     }
 
     fn answer(&self, request: Request) -> std::result::Result<Reply, Stop> {
         let outbound = || lock(&self.outbound);
         match request {
             Request::Started => {
-                lock(&self.inbound).started = true;
+                let mut inbound = lock(&self.inbound);
+                inbound.started = true;
+                if inbound.describe {
+                    self.ring();
+                }
                 self.finish.wake_supervisor();
                 Ok(())
             }
@@ -172,6 +180,9 @@ impl Mailbox {
         let mut inbound = lock(&self.inbound);
         if std::mem::take(&mut inbound.interrupt) {
             return Reply::Interrupt;
+        }
+        if std::mem::take(&mut inbound.describe) {
+            return Reply::Describe;
         }
         let Some(input) = inbound.input.take_if(|_| wants_input) else { return Reply::Done };
         self.finish.wake_supervisor();

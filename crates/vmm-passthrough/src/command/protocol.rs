@@ -1,17 +1,17 @@
 //! What the VMM and its agent say to each other. A snapshot holds the agent of the
 //! release that made it, so requests and replies may only gain variants, at their ends.
 //!
-//! The agent puts a request in a page and writes the page's frame number to [`MAILBOX_PORT`]. When
-//! that instruction ends, the page holds the reply. The VMM cannot speak first, so it sends a byte
-//! down the second serial port when the agent should [poll](Request::Poll).
+//! They go over a [link](crate::link). The VMM cannot speak first, so it sends a byte down the second
+//! serial port when the agent should [poll](Request::Poll).
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::link::PAGE_SIZE;
+
 pub const MAILBOX_PORT: u16 = 0x610;
-pub const PAGE_SIZE: usize = 4096;
 /// The most bytes that one message carries.
 pub const MAX_CHUNK: usize = PAGE_SIZE - 32;
 
@@ -79,4 +79,6 @@ pub enum Reply {
     Input(Vec<u8>),
     EndOfInput,
     Interrupt,
+    /// The host has begun to listen for descriptions of the guest's processes.
+    Describe,
 }

@@ -14,6 +14,7 @@ pub use self::test_ports::TestPorts;
 pub use self::uart::Uart;
 use self::virtio::{Place, Slot, SlotState};
 use crate::command::{MAILBOX_PORT, Mailbox, MailboxState};
+use crate::descriptions::{self, DescriptionPort};
 use crate::ending::Stop;
 use crate::error::Result;
 use crate::lock;
@@ -26,6 +27,7 @@ const NMI_REASON_PORT: u16 = 0x61;
 pub struct Devices {
     pub console: Option<Console>,
     pub mailbox: Option<Mailbox>,
+    pub descriptions: DescriptionPort,
     pub test_ports: Option<TestPorts>,
     /// By their places.
     pub virtio: Vec<Slot>,
@@ -68,6 +70,8 @@ impl Devices {
         Some((self.virtio.get(index as usize)?, offset))
     }
 
+    // These four keep their names, so that a profile can tell the devices from the vCPU's loop.
+    #[inline(never)]
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
         data.fill(NOTHING_THERE);
         if let Some((slot, offset)) = self.slot_at(address) {
@@ -75,12 +79,14 @@ impl Devices {
         }
     }
 
+    #[inline(never)]
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
         if let Some((slot, offset)) = self.slot_at(address) {
             slot.write(offset, data);
         }
     }
 
+    #[inline(never)]
     pub fn read(&self, port: u16, data: &mut [u8]) {
         data.fill(NOTHING_THERE);
         if let Some(ports) = &self.test_ports {
@@ -99,6 +105,7 @@ impl Devices {
     }
 
     /// Returns a stop if the write ends the VM.
+    #[inline(never)]
     pub fn write(&self, port: u16, data: &[u8]) -> Option<Stop> {
         if let Some(stop) = self.test_ports.as_ref().and_then(|ports| ports.write(port, data)) {
             return Some(stop);
@@ -107,6 +114,10 @@ impl Devices {
             [byte] => self.write_byte(port, byte),
             [a, b, c, d] if port == MAILBOX_PORT => {
                 self.mailbox.as_ref()?.serve(u32::from_le_bytes([a, b, c, d]))
+            }
+            [a, b, c, d] if port == descriptions::PORT => {
+                self.descriptions.serve(u32::from_le_bytes([a, b, c, d]));
+                None
             }
             _ => None,
         }

@@ -8,6 +8,7 @@ use x86::msr;
 
 use crate::error::{Context, Error, Remedy, Result};
 use crate::vcpu::Vcpu;
+use crate::vm::read_msr;
 
 const LIKE_HOST: &str = "restore it on a host with the same kind of CPU";
 
@@ -70,12 +71,6 @@ fn mtrrs() -> impl Iterator<Item = u32> {
 fn one_msr(index: u32, data: u64) -> Msrs {
     Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }])
         .expect("one entry fits")
-}
-
-/// `None` if this vCPU does not have it.
-fn read_msr(vcpu: &VcpuFd, index: u32) -> Option<u64> {
-    let mut msrs = one_msr(index, 0);
-    (vcpu.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
 }
 
 /// KVM reports the task register as busy, though SVM keeps it as available. QEMU's emulation of SVM

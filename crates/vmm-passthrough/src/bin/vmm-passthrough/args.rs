@@ -5,23 +5,26 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use vmm_passthrough::{Command, Config, Disk, Net, Restore, Seccomp, Serial};
+use vmm_passthrough::{Command, Config, Disk, Net, Profile, Restore, Seccomp, Serial};
 use vpmu_core::Request;
 
+use crate::report::ReportArgs;
 use crate::values::{self, Cpus, Pmu};
 
 const EXAMPLES: &str = "\
 Examples:
   vmm-passthrough doctor
   vmm-passthrough --pmu-passthrough --copy app --copy-out perf.data -- perf record ./app
+  vmm-passthrough --profile app.profile -- ./app && vmm-passthrough report app.profile
   vmm-passthrough --kernel vmlinux --initramfs initrd.img --cpus boot=2 --memory size=1G";
 
 /// A microVM monitor that hands the real performance counters to its guest
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, arg_required_else_help = true, args_conflicts_with_subcommands = true)]
 #[command(
-    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough doctor [--json]\n       vmm-passthrough selftest [FILTER]\n       vmm-passthrough completions SHELL\n       vmm-passthrough man"
+    override_usage = "vmm-passthrough [OPTIONS] [-- COMMAND [ARGS]...]\n       vmm-passthrough SUBCOMMAND [ARGS]..."
 )]
+#[command(subcommand_help_heading = "Subcommands")]
 pub struct Args {
     #[command(subcommand)]
     pub subcommand: Option<Subcommand>,
@@ -71,6 +74,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
 
+    /// Profile the guest, KVM and the VMM together, for `report`. It takes period=CYCLES [default:
+    /// 5000000], and delegation=full if the guest samples itself with perf record
+    #[arg(long, value_name = "FOLDER", value_parser = values::profile)]
+    profile: Option<Profile>,
+
     /// Serve the REST API. With nothing to boot, wait there for vm.restore
     #[arg(long, value_name = "path=FILE", value_parser = values::api_socket)]
     api_socket: Option<PathBuf>,
@@ -106,6 +114,10 @@ pub enum Subcommand {
         #[arg(default_value = "", hide_default_value = true)]
         filter: String,
     },
+    /// Show the profiles that --profile recorded
+    Report(ReportArgs),
+    /// In a guest, as root: give the host's profiles and energy logs the guest's processes
+    Agent,
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
@@ -147,6 +159,7 @@ impl Args {
         (config.seccomp, config.seccomp_on_caller) = (self.seccomp, true);
         config.serial = self.serial;
         config.stats = self.stats;
+        config.profile = self.profile;
         config.command = self.command.split_first().map(|(program, args)| {
             let mut command = Command::new(program, args);
             command.copy = self.copy;

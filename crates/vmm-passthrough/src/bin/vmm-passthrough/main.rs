@@ -1,6 +1,7 @@
 //! The `vmm-passthrough` command.
 
 mod args;
+mod report;
 mod values;
 
 use std::fmt::Display;
@@ -15,6 +16,16 @@ use crate::args::{Args, Subcommand};
 /// Unlike `eprintln!`, this does not panic when nobody reads.
 fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn warn(warning: impl Display) {
+    say(format_args!("warning: {warning}"));
+}
+
+fn fail(error: impl Display, remedy: Option<&str>) -> ExitCode {
+    say(format_args!("error: {error}"));
+    remedy.inspect(|remedy| say(format_args!("  try: {remedy}")));
+    ExitCode::FAILURE
 }
 
 fn doctor(json: bool) -> io::Result<ExitCode> {
@@ -44,10 +55,15 @@ fn completions(shell: clap_complete::Shell) -> io::Result<ExitCode> {
     io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS)
 }
 
-fn report(subcommand: &Subcommand) -> ExitCode {
+fn run_subcommand(subcommand: &Subcommand) -> ExitCode {
     let printed = match subcommand {
         Subcommand::Doctor { json } => doctor(*json),
         Subcommand::Selftest { filter } => selftest(filter),
+        Subcommand::Report(args) => report::run(args),
+        Subcommand::Agent => {
+            let Err(error) = vmm_passthrough::describe_this_guest();
+            Ok(fail(&error, error.remedy()))
+        }
         Subcommand::Completions { shell } => completions(*shell),
         Subcommand::Man => clap_mangen::Man::new(Args::command())
             .render(&mut io::stdout())
@@ -66,7 +82,7 @@ fn main() -> ExitCode {
 
     let args = Args::parse();
     if let Some(subcommand) = &args.subcommand {
-        return report(subcommand);
+        return run_subcommand(subcommand);
     }
     let notify = |notice: &str| say(format_args!("vmm-passthrough: {notice}"));
     match vmm_passthrough::run(&args.into_config(), notify) {
@@ -77,8 +93,7 @@ fn main() -> ExitCode {
             ending.exit_status().into()
         }
         Err(error) => {
-            say(format_args!("error: {error}"));
-            error.remedy().inspect(|remedy| say(format_args!("  try: {remedy}")));
+            fail(&error, error.remedy());
             error.exit_status().into()
         }
     }

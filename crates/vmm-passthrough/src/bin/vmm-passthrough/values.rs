@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use vmm_passthrough::{Disk, Net, Restore, Seccomp, Serial};
+use vmm_passthrough::{Delegation, Disk, Net, Profile, Restore, Seccomp, Serial};
 use vpmu_core::{Event, EventFilter, Request, Scope};
 
 type Result<T> = std::result::Result<T, String>;
@@ -161,6 +161,24 @@ pub fn restore(text: &str) -> Result<Restore> {
         .map_err(|error| format!("{error}: write it as source_url=file:///path/to/folder"))?;
     restore.resume = switch("resume", resume.as_deref())?;
     Ok(restore)
+}
+
+pub fn profile(text: &str) -> Result<Profile> {
+    let [path, period, delegation] = settings(text, ["path", "period", "delegation"])?;
+    let mut profile = Profile::new(required("path", path)?);
+    if let Some(period) = period {
+        profile.period =
+            period.parse().map_err(|_| format!("{period:?} is not a number of cycles"))?;
+    }
+    profile.delegation = match delegation.as_deref() {
+        None => None,
+        Some("interpretation") => Some(Delegation::Interpretation),
+        Some("full") => Some(Delegation::Full),
+        Some(other) => {
+            return Err(format!("delegation= cannot be {other:?}: use interpretation or full"));
+        }
+    };
+    Ok(profile)
 }
 
 pub fn seccomp(text: &str) -> Result<Seccomp> {

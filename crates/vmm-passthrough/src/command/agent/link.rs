@@ -1,69 +1,18 @@
-//! The agent's end of the conversation with the VMM. This runs in the guest.
+//! The link to the VMM's mailbox. This runs in the guest.
 
-use std::arch::asm;
-use std::fs::File;
-use std::io::{self, IoSlice, PipeReader};
-use std::os::unix::fs::FileExt;
+use std::io;
 
-use nix::fcntl::{SpliceFFlags, vmsplice};
+use crate::command::protocol::{MAILBOX_PORT, Reply, Request};
+use crate::link;
 
-use crate::command::protocol::{MAILBOX_PORT, PAGE_SIZE, Reply, Request};
-
-pub struct Link {
-    page: &'static mut [u8],
-    frame: u32,
-    /// A pipe that holds a reference to the page, so that the kernel never moves it.
-    _pin: PipeReader,
-}
+pub struct Link(link::Link);
 
 impl Link {
     pub fn open() -> io::Result<Self> {
-        // SAFETY: a fresh anonymous mapping, which is never unmapped and has no other reference.
-        // It is shared so that a fork does not leave us with a copy elsewhere.
-        let page = unsafe {
-            let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
-            let start = libc::mmap(
-                std::ptr::null_mut(),
-                PAGE_SIZE,
-                libc::PROT_READ | libc::PROT_WRITE,
-                flags,
-                -1,
-                0,
-            );
-            if start == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
-            std::slice::from_raw_parts_mut(start.cast::<u8>(), PAGE_SIZE)
-        };
-        let (pin, writer) = io::pipe()?;
-        // SAFETY: the page is never freed, and nobody reads the pipe, so it may change freely.
-        unsafe { vmsplice(&writer, &[IoSlice::new(page)], SpliceFFlags::empty()) }?;
-
-        // SAFETY: this only changes which ports the process may use.
-        if unsafe { libc::ioperm(MAILBOX_PORT.into(), size_of::<u32>() as _, 1) } != 0 {
-            return Err(io::Error::other(format!("ioperm: {}", io::Error::last_os_error())));
-        }
-        Ok(Self { frame: frame_of(page)?, page, _pin: pin })
+        link::Link::open(MAILBOX_PORT).map(Self)
     }
 
     pub fn call(&mut self, request: &Request) -> io::Result<Reply> {
-        postcard::to_slice(request, self.page).map_err(io::Error::other)?;
-        // SAFETY: the port is ours, and the VMM touches only the page, whose address the block is
-        // given so that the compiler expects that.
-        unsafe {
-            asm!("out dx, eax /* {0} */", in(reg) self.page.as_mut_ptr(), in("dx") MAILBOX_PORT, in("eax") self.frame, options(nostack, preserves_flags));
-        }
-        postcard::from_bytes(self.page).map_err(io::Error::other)
+        self.0.call(request)
     }
-}
-
-/// See `Documentation/admin-guide/mm/pagemap.rst`.
-fn frame_of(page: &[u8]) -> io::Result<u32> {
-    const FRAME_BITS: u64 = (1 << 55) - 1;
-    let mut entry = [0; size_of::<u64>()];
-    let offset = page.as_ptr().addr() / PAGE_SIZE * entry.len();
-    File::open("/proc/self/pagemap")
-        .and_then(|pagemap| pagemap.read_exact_at(&mut entry, offset as u64))
-        .map_err(|error| io::Error::other(format!("/proc/self/pagemap: {error}")))?;
-    (u64::from_ne_bytes(entry) & FRAME_BITS).try_into().map_err(io::Error::other)
 }

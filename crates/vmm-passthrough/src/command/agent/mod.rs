@@ -15,7 +15,8 @@ use self::link::Link;
 use self::relay::Running;
 use self::results::send_tree;
 use self::setup::mount_filesystems;
-use super::protocol::{AGENT_PATH, JOB_PATH, Job, Request};
+use super::protocol::{AGENT_PATH, JOB_PATH, Job, Reply, Request};
+use crate::descriptions::Background;
 
 /// If this process is a guest's init, does that job and never returns.
 ///
@@ -57,7 +58,12 @@ fn do_job(link: &mut Link) -> io::Result<u8> {
         // A kernel without perf has no such settings.
         let _ = fs::write(path, value);
     }
-    let status = Running::start(&job)?.relay_until_exit(link)?;
+    let mut describer = Background::default();
+    if link.call(&Request::Poll { wants_input: false })? == Reply::Describe {
+        describer.catch_up()?;
+    }
+    let status = Running::start(&job)?.relay_until_exit(link, &mut describer)?;
+    describer.finish();
     for (root, path) in job.copy_out.iter().enumerate() {
         send_tree(link, root, path.as_ref())?;
     }

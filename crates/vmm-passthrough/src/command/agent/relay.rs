@@ -20,6 +20,7 @@ use nix::unistd::Pid;
 use super::about;
 use super::link::Link;
 use crate::command::protocol::{Job, MAX_CHUNK, Reply, Request, Stream};
+use crate::descriptions::Background;
 
 /// The most that a pipe or a socket holds, short of a change to the system's limits.
 const MAX_BUFFERED: u64 = 1 << 20;
@@ -100,7 +101,11 @@ impl Running {
         })
     }
 
-    pub fn relay_until_exit(mut self, link: &mut Link) -> io::Result<u8> {
+    pub fn relay_until_exit(
+        mut self,
+        link: &mut Link,
+        describer: &mut Background,
+    ) -> io::Result<u8> {
         link.call(&Request::Started)?;
         loop {
             let mut watched: Vec<_> = [self.child_signals.as_fd(), self.doorbell.as_fd()]
@@ -120,7 +125,7 @@ impl Running {
             }
             let rang = self.doorbell.read(&mut [0; 64]).is_ok();
             if rang || !self.unwritten_input.is_empty() {
-                self.relay_input(link)?;
+                self.relay_input(link, describer)?;
             }
         }
     }
@@ -157,7 +162,7 @@ impl Running {
         Ok(())
     }
 
-    fn relay_input(&mut self, link: &mut Link) -> io::Result<()> {
+    fn relay_input(&mut self, link: &mut Link, describer: &mut Background) -> io::Result<()> {
         match self.stdin.as_mut().map(|pipe| pipe.write(&self.unwritten_input)) {
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
             Some(Ok(written)) => drop(self.unwritten_input.drain(..written)),
@@ -170,6 +175,7 @@ impl Running {
                 Reply::EndOfInput => self.stdin = None,
                 // It fails only if the program has just ended.
                 Reply::Interrupt => _ = killpg(self.pid, Signal::SIGINT),
+                Reply::Describe => describer.catch_up()?,
                 Reply::Done | Reply::Closed => return Ok(()),
             }
         }

@@ -1,0 +1,149 @@
+//! Follows a guest's frame pointers. The guest controls every word, so each walk is bounded.
+
+use guest_processes::Paging;
+
+use crate::format::GuestStack;
+
+const MAX_FRAMES: usize = 64;
+
+/// Linux's kernel stacks have this size and alignment, and end with the registers of user mode.
+const KERNEL_STACK: u64 = 16 << 10;
+const SAVED_RBP: u64 = 17 * 8;
+const SAVED_RIP: u64 = 5 * 8;
+const SAVED_CS: u64 = 4 * 8;
+const USER_CS: u64 = 0x33;
+
+/// Of a vCPU that is not running.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Registers {
+    pub rip: u64,
+    pub rsp: u64,
+    pub rbp: u64,
+    pub cr3: u64,
+    pub in_user_mode: bool,
+    pub in_64_bit_mode: bool,
+    pub has_five_levels: bool,
+}
+
+impl Registers {
+    /// `memory` reads a word at a physical address.
+    pub fn stack(&self, vcpu: u32, memory: impl Fn(u64) -> Option<u64>) -> GuestStack {
+        let paging = Paging::new(self.cr3, self.has_five_levels, memory);
+        let address_space = paging.isolated_from().unwrap_or(paging.root());
+        let read = |address| paging.read(address).filter(|_| self.in_64_bit_mode);
+        let in_user_space = |address: u64| address.cast_signed() > 0;
+        if self.in_user_mode {
+            let user = follow(self.rip, self.rbp, read, in_user_space);
+            return GuestStack { vcpu, address_space, kernel: Vec::new(), user };
+        }
+
+        let bottom = self.rsp / KERNEL_STACK * KERNEL_STACK;
+        let on_stack = |frame: u64| frame.wrapping_sub(bottom) < KERNEL_STACK;
+        let saved = |offset| read(bottom + (KERNEL_STACK - offset));
+        let user = match [SAVED_CS, SAVED_RIP, SAVED_RBP].map(saved) {
+            [Some(USER_CS), Some(rip), Some(rbp)] => follow(rip, rbp, read, in_user_space),
+            _ => Vec::new(),
+        };
+        GuestStack { vcpu, address_space, kernel: follow(self.rip, self.rbp, read, on_stack), user }
+    }
+}
+
+fn follow(
+    rip: u64,
+    mut frame: u64,
+    read: impl Fn(u64) -> Option<u64>,
+    is_plausible: impl Fn(u64) -> bool,
+) -> Vec<u64> {
+    let mut addresses = vec![rip];
+    while addresses.len() < MAX_FRAMES
+        && is_plausible(frame)
+        && let Some((outer, caller)) = read(frame).zip(read(frame.wrapping_add(8)))
+        // A caller is on the same side of the kernel's boundary.
+        && (caller ^ rip).cast_signed() >= 0
+        && caller != 0
+    {
+        addresses.push(caller);
+        if outer <= frame {
+            break;
+        }
+        frame = outer;
+    }
+    addresses
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::collections::HashMap;
+
+    use super::*;
+
+    const KERNEL: u64 = 0xffff_ff80_0000_0000;
+
+    #[test]
+    fn system_call_shows_the_kernels_frames_and_then_the_programs() {
+        let words = HashMap::from([
+            // Both halves map the first gigabyte.
+            (0x2000, 0x4001),
+            (0x2ff8, 0x4001),
+            (0x4000, 0x81),
+            (0x9000, 0),
+            (0x9008, KERNEL + 2),
+            (0xc000 - SAVED_CS, USER_CS),
+            (0xc000 - SAVED_RIP, 3),
+            (0xc000 - SAVED_RBP, 0x2_0000),
+            (0x2_0000, 0x2_0000),
+            (0x2_0008, 4),
+        ]);
+        let registers = Registers {
+            rip: KERNEL + 1,
+            rsp: KERNEL + 0x8800,
+            rbp: KERNEL + 0x9000,
+            cr3: 0x2001,
+            in_64_bit_mode: true,
+            ..Registers::default()
+        };
+        let kernel = vec![KERNEL + 1, KERNEL + 2];
+        assert_eq!(
+            registers.stack(5, |address| words.get(&address).copied()),
+            GuestStack { vcpu: 5, address_space: 0x2000, kernel, user: vec![3, 4] }
+        );
+    }
+
+    #[test]
+    fn hostile_tables_and_stacks_cost_a_bounded_number_of_reads() {
+        let mut deepest = 0;
+        for seed in 0..3000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut word =
+                || [random.u64(..), random.u64(..1 << 16) & !7, u64::MAX - 7][random.usize(..3)];
+            let registers = Registers {
+                rip: word(),
+                rsp: word(),
+                rbp: word(),
+                cr3: word(),
+                in_user_mode: seed & 1 != 0,
+                in_64_bit_mode: true,
+                has_five_levels: seed & 2 != 0,
+            };
+            let reads = Cell::new(0);
+            let stack = registers.stack(0, |address| {
+                reads.set(reads.get() + 1);
+                Some(match seed % 3 {
+                    0 => fastrand::Rng::with_seed(seed ^ address).u64(..),
+                    1 => u64::MAX,
+                    // A large page whose every frame leads on to the next.
+                    _ if reads.get() <= 4
+                        || address & !0xfff == registers.cr3 & 0xf_ffff_ffff_f000 =>
+                    {
+                        0x81
+                    }
+                    _ => address + 16,
+                })
+            });
+            assert!(reads.get() < 2000, "seed {seed}");
+            deepest = deepest.max(stack.user.len());
+        }
+        assert_eq!(deepest, MAX_FRAMES);
+    }
+}

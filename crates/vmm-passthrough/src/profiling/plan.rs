@@ -1,0 +1,67 @@
+//! Decides how a profile is taken.
+
+use std::path::Path;
+
+use vm_profile::format::Source;
+use vpmu_core::{Mode, Scope};
+
+use crate::{Command, Delegation};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub delegation: Delegation,
+    /// If the host has a PMU at all.
+    pub source: Source,
+    /// The guest's mode for the length of the profile.
+    pub mode: Mode,
+    pub notice: Option<String>,
+}
+
+pub fn is_perf_record(command: &Command) -> bool {
+    Path::new(&command.program).ends_with("perf")
+        && command.args.first().is_some_and(|verb| verb == "record")
+}
+
+/// The host's counters stand still while a guest's registers are loaded, and only `mediated` gives
+/// them back at each exit. A timer sees everything but the moments with interrupts off.
+pub fn plan(delegation: Delegation, mode: Mode, scope: Scope, shares_pmu: bool) -> Plan {
+    let by = |source, mode, notice: Option<String>| Plan { delegation, source, mode, notice };
+    let host_can_count = delegation == Delegation::Full && shares_pmu && scope == Scope::Guest;
+    if !mode.is_passthrough() || host_can_count && mode == Mode::Mediated {
+        by(Source::Pmu, mode, None)
+    } else if host_can_count {
+        let notice = format!(
+            "the PMU's mode is mediated for the length of the profile, as {mode} keeps the host blind"
+        );
+        by(Source::Pmu, Mode::Mediated, Some(notice))
+    } else {
+        by(
+            Source::Timer,
+            mode,
+            Some("the guest holds the PMU, so the host samples by timer".into()),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Delegation::*;
+    use Source::*;
+
+    use super::*;
+
+    #[test]
+    fn host_is_never_left_to_count_while_it_is_blind() {
+        for (delegation, mode, scope, shares_pmu, expected) in [
+            (Interpretation, Mode::Emulated, Scope::Guest, false, (Pmu, Mode::Emulated)),
+            (Interpretation, Mode::Mediated, Scope::Guest, true, (Timer, Mode::Mediated)),
+            (Full, Mode::Direct, Scope::Guest, true, (Pmu, Mode::Mediated)),
+            (Full, Mode::Direct, Scope::Guest, false, (Timer, Mode::Direct)),
+            (Full, Mode::Direct, Scope::Domain, true, (Timer, Mode::Direct)),
+        ] {
+            let plan = plan(delegation, mode, scope, shares_pmu);
+            assert_eq!((plan.source, plan.mode), expected);
+            assert_eq!(plan.notice.is_some(), mode.is_passthrough());
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! One profile of guest, KVM and VMM.
+
+use crate::devices::in_cloud_guest;
+use crate::harness::Host::{Amd, Intel, StockIntel};
+use crate::harness::{Outcome, with_api};
+
+/// The cycles of the folded stacks that contain all of these. A part that ends in a space is the
+/// innermost frame.
+fn cycles(report: &Outcome, parts: &[&str]) -> f64 {
+    let stacks = report.stdout.lines().filter(|line| line.contains(';'));
+    let chosen = stacks.filter(|line| parts.iter().all(|part| line.contains(part)));
+    chosen.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+}
+
+/// Two VMs at once: in one, two processes compute and exit; the other polls a port.
+fn two_vms(options: &str, wrapper: &str) -> String {
+    let vm = |name: &str, program: &str, arguments: &str| {
+        let options = options.replace("NAME", name);
+        let wrapper = wrapper.replace("NAME", name);
+        format!(
+            "vmm {options} --profile {name},period=200003 --copy /lab/run/{program} -- {wrapper} /lab/run/{program} {arguments}"
+        )
+    };
+    format!(
+        "cd $(mktemp -d); {} & {} && wait $! && vmm-passthrough report --folded busy polling > folded &&
+         grep -E 'worker|poll_the_port' folded && awk '/^busy/ {{ all += $NF }} END {{ print \"all=\" all }}' folded &&
+         vmm-passthrough report --top 3 polling | tr ';' ,",
+        vm("busy", "split_time", "15000000 15000000"),
+        vm("polling", "poll_port", "6000"),
+    )
+}
+
+fn check_two_vms(report: &Outcome) {
+    for worker in [";worker1-", ";worker2-"] {
+        for (function, truth) in [(";most ", 40.0), (";rest ", 10.0)] {
+            let share =
+                100.0 * cycles(report, &["busy;", worker, function]) / report.figure("all") as f64;
+            assert!((share - truth).abs() <= 2.0, "{worker}{function}: {share}");
+        }
+    }
+    assert_eq!(cycles(report, &["polling;", ";worker"]) + cycles(report, &["busy;", "poll_"]), 0.0);
+
+    let behind_port = |part| cycles(report, &["polling;poll_port-", ";poll_the_port;", part]);
+    assert!(
+        behind_port("vmm_passthrough::devices::") > 0.0
+            && behind_port("vcpu_enter_guest_[k]") > 0.0
+    );
+    let exits = report.stdout.lines().find(|line| line.contains("io_instruction")).unwrap();
+    let count: u64 = exits.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(exits.ends_with("poll_the_port") && count.abs_diff(6000) < 200, "{exits}");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
+    let report = StockIntel.succeed(&two_vms("", ""));
+    check_two_vms(&report);
+    assert!(report.stdout.contains("the PMU, every 200003 cycles"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
+    // At another period than the host's.
+    let perf =
+        "perf record -o NAME.data --quiet --no-buildid --no-bpf-event -g -e cycles -c 300007";
+    let report = Intel.succeed(&two_vms("--pmu-passthrough --copy-out NAME.data", perf));
+    check_two_vms(&report);
+    // Each turn is two instructions.
+    assert!((cycles(&report, &[";most "]) / 48e6 - 1.0).abs() < 0.03);
+    assert!(
+        report.stderr.contains("mediated for the length of the profile")
+            && !report.stderr.contains("clock")
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr() {
+    let guest = in_cloud_guest(
+        "--disk /tmp/disk --profile /tmp/disk.profile,period=1000000",
+        "grep -w _text /proc/kallsyms; dd if=/dev/vda of=/dev/null bs=4k iflag=direct status=none",
+    );
+    let report = Amd.succeed(&format!(
+        "truncate -s 8M /tmp/disk; {guest} && vmm-passthrough report --folded /tmp/disk.profile | grep -E '_disk0|;dd-' &&
+         vmm-passthrough report /tmp/disk.profile | tr ';' ,; rm -r /tmp/disk*"
+    ));
+    assert!(!report.stdout.starts_with("ffffffff81000000"), "the kernel was not moved");
+    assert!(report.stdout.contains("a timer, every"));
+    assert!(cycles(&report, &["[thread _disk0]", "virtio"]) > 0.0);
+    // A function of a module that was loaded after the profile began.
+    assert!(cycles(&report, &[";dd-", ";vm_notify_[g]", "_[k]"]) > 0.0);
+    assert!(
+        report.stdout.lines().any(|line| line.contains(" npf ") && line.ends_with("vm_notify"))
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn without_an_agent_vms_with_the_same_cr3_stay_apart() {
+    let report = Amd.succeed(
+        r#"cd $(mktemp -d); for vm in a b; do
+               timeout 2 vmm-passthrough --kernel /lab/run/spin --profile $vm --serial null &
+           done; wait; vmm-passthrough report --folded a b"#,
+    );
+    let space = report.stdout.split(';').nth(1).unwrap();
+    assert!(space.starts_with("[address space 0x"));
+    for vm in ["a", "b"] {
+        assert!(cycles(&report, &[&format!("{vm};{space};0x100")]) > 0.0);
+    }
+    assert!(report.stderr.contains("--guest-kernel") && !report.stderr.contains("truncated"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn api_starts_and_stops_profiles_of_a_guest_without_and_then_with_the_agent() {
+    let session = Amd.succeed(&format!(
+        "./make_initramfs /lab/bin/vmm-passthrough /lab/run/split_time /lib /lib64 /usr/lib/x86_64-linux-gnu/lib[cm].so* /usr/lib/x86_64-linux-gnu/libgcc_s* /usr/lib/x86_64-linux-gnu/ld-* /usr/lib64; {}",
+        with_api(
+            "",
+            r#"api PUT vmm.shutdown; wait $vmm; mkfifo input; exec 8<> input
+               vmm-passthrough --api-socket api.sock --kernel /lab/run/vmlinux --initramfs /lab/run/shell.cpio --cmdline quiet < input > console & vmm=$!
+               step() { echo "$2; echo done \$((0 + $1))" >&8; wait_for grep "done $1" console; }
+               profile() {
+                   api PUT vm.profile-start "{\"destination_url\": \"file://$2\", \"period\": 1000000}"
+                   api PUT vm.profile-start '{"destination_url": "file://other"}'
+                   step $1 "$3; /lab/run/split_time 100000000; sleep 0.3"; api PUT vm.profile-stop
+               }
+               step 1 true; api PUT vm.profile-stop; api PUT vm.profile-start '{"destination_url": "file://x", "period": 1}'
+               profile 2 blind true; profile 3 named '/lab/bin/vmm-passthrough agent & sleep 3'
+               api PUT vm.profile-start '{"destination_url": "file://named"}'
+               vmm-passthrough report --folded blind named | grep -E 'worker|0x40|do_syscall_64'"#,
+        )
+    ));
+    assert_eq!(session.figures("vm.profile-start"), [400, 200, 409, 200, 409, 500]);
+    assert_eq!(session.figures("vm.profile-stop"), [409, 204, 204]);
+    assert!(cycles(&session, &["blind;[address space 0x", ";0x40"]) > 0.0);
+    assert!(cycles(&session, &["blind;", "do_syscall_64_[g]"]) > 0.0);
+    assert!(
+        cycles(&session, &["named;worker1-", ";most "])
+            > cycles(&session, &["named;worker1-", ";rest "])
+    );
+    assert!(session.stderr.contains("blind: processes show by address space"));
+}

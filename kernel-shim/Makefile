@@ -11,7 +11,7 @@ BUILD	?= $(CURDIR)/build
 
 PATCH	:= patches/kvm-hooks.patch
 KVM	:= $(abspath $(BUILD))/arch/x86/kvm
-SOURCES	:= $(wildcard src/*.[ch] src/vmx/*.[ch])
+SOURCES	:= $(wildcard src/*.[ch] src/svm/*.c src/vmx/*.[ch])
 UAPI	:= uapi/kvm_vpmu.h
 OBJECTS	:= $(patsubst src/%.c,%.o,$(filter %.c,$(SOURCES)))
 KBUILD	 = $(MAKE) -C $(KDIR) M=$(KVM)

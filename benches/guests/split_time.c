@@ -3,7 +3,7 @@
  * split_time TURNS...
  *
  * Starts a process for each argument, which spends four fifths of its turns in most() and the others
- * in rest(). Prints the ticks that they took together.
+ * in rest(). Prints the energy of each by the lab's own account, and the ticks that they took together.
  */
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -34,8 +34,10 @@ int main(int argc, char **argv)
 			continue;
 		snprintf(name, sizeof(name), "worker%d", index);
 		prctl(PR_SET_NAME, name);
+		ask_lab(LAB_OPEN_ACCOUNT);
 		most(turns / 5 * 4);
 		rest(turns / 5);
+		printf("%s=%" PRIu64 "\n", name, ask_lab(LAB_READ_ACCOUNT));
 		return 0;
 	}
 	while (wait(NULL) > 0)

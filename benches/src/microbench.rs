@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-use benches::{Guest, OPERATIONS, Operation, PMI_ROUND_TRIP, VCPU_SWITCH};
+use benches::{Guest, OPERATIONS, Operation, PMI_ROUND_TRIP, Switcher, VCPU_SWITCH};
 use lab_probe::{ALL_EXITS, CLOSE_PROFILE, MSR_ACCESSES, OPEN_PROFILE, ask};
 use vpmu_core::{Mode, Request};
 use vpmu_selftest::scheduling::{join, pin_this_thread, usable_cpus};
@@ -46,6 +46,15 @@ fn measure_turns(mode: Mode, operation: Operation) -> Result<()> {
         std::array::from_fn(|index| many[index].saturating_sub(one[index])),
         TURNS,
     );
+    Ok(())
+}
+
+fn measure_cr3_writes(mode: Mode, name: &str, traced: bool) -> Result<()> {
+    let mut guest = Switcher::new(mode)?;
+    let _trace = traced.then(|| guest.trace()).transpose()?;
+    let mut cost_of_run = |writes| cost_of(|| guest.run(writes).map(drop));
+    let (few, many) = (cost_of_run(2)?, cost_of_run(2 + TURNS)?);
+    report(name, std::array::from_fn(|index| many[index].saturating_sub(few[index])), TURNS);
     Ok(())
 }
 
@@ -109,6 +118,9 @@ fn main() -> Result<()> {
         consider(operation.name, &|| measure_turns(mode, operation));
     }
     consider(VCPU_SWITCH.name, &|| measure_switch(mode));
+    for (name, traced) in [("cr3_write", false), ("cr3_write_traced", true)] {
+        consider(name, &|| measure_cr3_writes(mode, name, traced));
+    }
     for vms in [1, 2, 4, 8] {
         let name = format!("pmi_among_{vms}");
         consider(&name, &|| measure_crowd(mode, &name, vms));

@@ -12,6 +12,7 @@
 #include <linux/static_call.h>
 
 #include "kvm_vpmu.h"
+#include "vpmu_trace.h"
 
 struct kvm_vpmu_ops {
 	int (*query)(struct kvm_vpmu_info __user *argp);

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
 /*
- * PMU passthrough for KVM on Intel.
+ * PMU passthrough for KVM on Intel, and tracing of address spaces on Intel and AMD.
  *
  * The capability and ioctl numbers are private, so user space must find the
- * capability before it uses the rest.  Each struct begins with its size and
+ * capability before it uses the rest.  Each struct has its size stated, and
  * grows only at its end; in a field that is added later, zero keeps the old
  * behaviour.
  */
@@ -109,6 +109,40 @@ struct kvm_vpmu_policy {
 	__u32 scope;
 	/* Must be zero. */
 	__u32 flags;
+};
+
+/*
+ * KVM_CHECK_EXTENSION returns the size of struct kvm_vpmu_cr3_run, if the CPU
+ * has nested paging and, on Intel, unrestricted guests.
+ */
+#define KVM_CAP_VPMU_CR3		0x56504d56
+
+/*
+ * On a vCPU.  Returns a file, and traps the guest's writes to CR3 until that is
+ * closed.  A read gives whole runs from a ring, oldest first, and returns 0 if
+ * there is none.  It fails with EBUSY if the vCPU is being traced, and with
+ * EOPNOTSUPP if it has nested virtualization or its state is encrypted.
+ */
+#define KVM_VPMU_TRACE_CR3		_IO(KVMIO, 0xfa)
+
+#define KVM_VPMU_CR3_RING_ENTRIES	32768
+
+/*
+ * A vCPU's time in one address space on one CPU.  It ends when CR3 changes and
+ * when the vCPU is put, so a signal to its thread brings the ring up to date.
+ * Times and cycles are those of the host's TSC.
+ */
+struct kvm_vpmu_cr3_run {
+	/* CR3, without its PCID and its flags. */
+	__u64 address_space;
+	__u64 start;
+	__u64 end;
+	/* Those between start and end that were spent in the guest. */
+	__u64 cycles;
+	/* Of the runs just before this one that found the ring full. */
+	__u64 dropped_cycles;
+	__u32 dropped_runs;
+	__u32 cpu;
 };
 
 #endif /* _UAPI_KVM_VPMU_H */

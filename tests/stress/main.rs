@@ -4,6 +4,7 @@
 
 mod embedder;
 mod fuzz;
+mod tracing;
 
 use std::cell::OnceCell;
 use std::thread;
@@ -153,6 +154,7 @@ fn main() -> Result<()> {
         "change-mode" => change_mode(mode),
         "misorder" => embedder::misorder(mode),
         "show-pmi" => embedder::show_pmi(mode),
+        "trace-cr3" => tracing::overflow_the_ring(mode),
         "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),
         other => bail!("no behaviour is called {other}"),
     }

@@ -19,7 +19,7 @@ pub struct Process {
     /// Changes with its name or its mappings, and is never reused either.
     pub version: u64,
     pub pid: u32,
-    pub name: String,
+    pub name: Arc<str>,
     mappings: Vec<Arc<Mapping>>,
 }
 
@@ -68,7 +68,11 @@ impl Processes {
             Event::Named { pid, name, by_exec } => {
                 let process = self.get(pid);
                 let mappings = if by_exec { Vec::new() } else { process.mappings.clone() };
-                Process { name: name.chars().take(MAX_NAME).collect(), mappings, ..*process }
+                Process {
+                    name: name.chars().take(MAX_NAME).collect::<String>().into(),
+                    mappings,
+                    ..*process
+                }
             }
             Event::Mapped { pid, mapping } => {
                 let mut process = (*self.get(pid)).clone();

@@ -82,7 +82,7 @@ mod tests {
         assert!(timeline.running(1, 15).is_none() && timeline.running(0, 35).is_none());
         let [first, second, idle, reused] =
             [35, 55, 65, 85].map(|time| timeline.running(1, time).unwrap().clone());
-        assert_eq!([&first.name, &second.name, &idle.name], ["first", "second", "idle"]);
+        assert_eq!([&*first.name, &*second.name, &*idle.name], ["first", "second", "idle"]);
         assert!(first.mapping_of(5000).is_some() && second.mapping_of(5000).is_none());
         assert!(first.serial == second.serial && second.serial != reused.serial);
     }

@@ -54,6 +54,9 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> std::result::Result
 
     let stats_file =
         config.stats.as_deref().map(|path| create_output(path, "--stats")).transpose()?;
+    if let Some(energy) = &config.energy {
+        machine.start_meter(energy)?;
+    }
     if let Some(profile) = &config.profile {
         machine.start_profile(profile, config)?.notice.as_deref().map(&mut *notify);
     }
@@ -103,6 +106,11 @@ fn conclude(
     drop(machine.vcpus);
     drop(machine.raw_mode);
 
+    let metered = machine.meter.map_or(Ok(()), |mut meter| {
+        let finished = meter.finish();
+        meter.summary().iter().for_each(|line| notify(line));
+        finished
+    });
     let profiled = machine.profiling.map_or(Ok(()), |profiling| {
         if matches!(stop, Stop::Ended(Ending::Exited(_))) {
             profiling.adopt_recordings();
@@ -117,7 +125,7 @@ fn conclude(
         panicked: power::reset_was_for_a_panic(&machine.vm.memory),
         ran_command: machine.hardware.has_command(),
     })?;
-    saved.and(profiled).map(|()| ending)
+    saved.and(profiled).and(metered).map(|()| ending)
 }
 
 fn save_statistics(statistics: &Statistics, mut file: File) -> Result<()> {

@@ -26,6 +26,7 @@ mod descriptions;
 mod devices;
 mod doctor;
 mod ending;
+mod energy;
 mod error;
 mod hardware;
 mod launch;
@@ -44,10 +45,13 @@ mod vcpu;
 mod vm;
 
 pub use command::serve_as_guest_init;
-pub use config::{Command, Config, Delegation, Disk, Net, Profile, Restore, Seccomp, Serial};
+pub use config::{
+    Command, Config, Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer,
+};
 pub use descriptions::describe_this_guest;
 pub use doctor::Diagnosis;
 pub use ending::Ending;
+pub use energy::joules_of_this_guest;
 pub use error::Error;
 pub use launch::run;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::Kvm;
-use vpmu_core::{HostPmu, Mode, Plan, Scope};
+use vpmu_core::{Cr3Tracer, HostPmu, Mode, Plan, Scope};
 
 use crate::boot::{self, Payload};
 use crate::command::{CopyOut, Mailbox};
@@ -16,7 +16,8 @@ use crate::descriptions::{DescriptionPort, Listeners};
 use crate::devices::virtio::{Device, Place, Slot};
 use crate::devices::{Console, Devices, TestPorts};
 use crate::ending::Finish;
-use crate::error::{Context, Remedy, Result};
+use crate::energy::{EnergyPort, Meter};
+use crate::error::{Context, Error, Remedy, Result};
 use crate::hardware::Hardware;
 use crate::profiling::Profiling;
 use crate::seccomp::{Filter, Role};
@@ -26,7 +27,7 @@ use crate::terminal::RawMode;
 use crate::threads::DeviceThreads;
 use crate::vcpu::{Vcpu, Vcpus};
 use crate::vm::{Vm, open_kvm};
-use crate::{Config, Serial};
+use crate::{Config, Serial, Tracer};
 
 /// What the host has granted to a VM that does not exist yet.
 pub struct Parts {
@@ -52,7 +53,9 @@ pub struct Machine {
     pub raw_mode: Option<RawMode>,
     pub console_socket: Option<Listener>,
     pub host_pmu: HostPmu,
+    pub cr3_tracer: Option<Cr3Tracer>,
     pub profiling: Option<Profiling>,
+    pub meter: Option<Meter>,
     paused: bool,
 }
 
@@ -132,6 +135,7 @@ impl Parts {
                 .map(|copy_out| Mailbox::new(&vm.fd, &vm.memory, copy_out, &finish))
                 .transpose()?,
             descriptions: DescriptionPort::new(&vm.memory),
+            energy: EnergyPort::default(),
             test_ports: hardware
                 .test_devices
                 .then(|| TestPorts::new(hardware.memory, hardware.cpus)),
@@ -158,7 +162,9 @@ impl Parts {
             raw_mode,
             console_socket,
             host_pmu,
+            cr3_tracer: Cr3Tracer::probe(&kvm),
             profiling: None,
+            meter: None,
             paused: true,
         })
     }
@@ -211,6 +217,14 @@ impl Machine {
     }
 
     pub fn change_pmu_mode(&mut self, mode: Mode) -> Result<()> {
+        if mode.is_passthrough()
+            && self.meter.as_ref().is_some_and(|meter| meter.tracer() == Tracer::Pt)
+        {
+            return Err(Error::new(
+                "cannot pass the PMU through while Intel PT traces the guest, as they share LVTPC",
+            )
+            .try_this("vm.energy-stop first"));
+        }
         self.vm.pmu.change_mode(&self.vm.fd, mode)?;
         self.hardware.pmu_mode = mode;
         Ok(())

@@ -56,8 +56,8 @@ const SUPERVISING: &[c_long] =
 const SERVING_THE_API: &[c_long] =
     &[SYS_epoll_wait, SYS_epoll_ctl, SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_fdatasync];
 
-/// Opening events, copying the guest's recordings, and resolving their paths.
-const PROFILING: &[c_long] = &[
+/// Opening events, finding the energy counters, and copying the guest's recordings.
+const OBSERVING: &[c_long] = &[
     SYS_perf_event_open,
     SYS_epoll_create1,
     SYS_epoll_ctl,
@@ -65,6 +65,7 @@ const PROFILING: &[c_long] = &[
     SYS_lseek,
     SYS_readlink,
     SYS_fstat,
+    SYS_getdents64,
 ];
 /// F_SETFL, F_SETSIG and F_SETOWN_EX.
 const ASKING_FOR_SIGNALS: [u64; 3] = [4, 10, 15];
@@ -152,7 +153,7 @@ impl Rules {
                 if has_api {
                     rules.allow_kvm(PAUSING_AND_SAVING_A_VCPU);
                 }
-                if has_api || config.restore.is_some() {
+                if config.may_meter() || config.restore.is_some() {
                     rules.allow_pmu(Thread::Vcpu);
                 }
             }
@@ -166,8 +167,8 @@ impl Rules {
                     rules.allow(&[SYS_accept4, SYS_recvfrom, SYS_shutdown]);
                     rules.allow_if(SYS_fcntl, 1, Eq, number(F_DUPFD_CLOEXEC));
                 }
-                if config.may_profile() {
-                    rules.allow(PROFILING);
+                if config.may_profile() || config.may_meter() {
+                    rules.allow(OBSERVING);
                     rules.allow(CREATING_FILES);
                     ASKING_FOR_SIGNALS
                         .into_iter()

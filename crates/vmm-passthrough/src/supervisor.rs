@@ -16,6 +16,7 @@ use nix::unistd::{getpgrp, tcgetpgrp};
 use crate::api::{self, Outcome, Server};
 use crate::command::MAX_CHUNK;
 use crate::ending::{Ending, Stop};
+use crate::energy::Meter;
 use crate::error::{Context, Result};
 use crate::machine::Machine;
 use crate::profiling::Profiling;
@@ -143,7 +144,11 @@ impl<'a> Supervisor<'a> {
                     Some(machine.finish.wakeup_fd()),
                     Some(self.signals.fd()),
                 ],
-                next_check,
+                machine
+                    .meter
+                    .as_ref()
+                    .and_then(Meter::deadline)
+                    .map_or(next_check, |due| due.min(next_check)),
             )?;
             if has_input {
                 self.forward_input(machine, room);
@@ -163,6 +168,11 @@ impl<'a> Supervisor<'a> {
                 self.api.as_mut().and_then(|api| api.serve(answer))
             {
                 machine.finish.reach(stop);
+            }
+            if let Some(error) =
+                machine.meter.as_mut().and_then(|meter| meter.go_on(|| machine.vcpus.survey()))
+            {
+                (self.notify)(&format!("energy is no longer measured: {error}"));
             }
             let is_due = Instant::now() >= next_check;
             if let Some(profiling) = machine.profiling.as_mut().filter(|_| has_samples || is_due) {

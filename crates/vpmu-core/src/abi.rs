@@ -29,6 +29,7 @@ pub mod numbers {
     ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
     ioctl_io_nr!(KVM_VPMU_QUERY, KVMIO, 0xf8);
     ioctl_io_nr!(KVM_VPMU_GET_STATS_FD, KVMIO, 0xf9);
+    ioctl_io_nr!(KVM_VPMU_TRACE_CR3, KVMIO, 0xfa);
 }
 
 macro_rules! header_constants {
@@ -41,6 +42,7 @@ macro_rules! header_constants {
 
 header_constants! {
     KVM_CAP_VPMU = 0x5650_4d55;
+    KVM_CAP_VPMU_CR3 = 0x5650_4d56;
     KVM_VPMU_MODE_NONE = 0;
     KVM_VPMU_MODE_MEDIATED = 1;
     KVM_VPMU_MODE_DEFERRED = 2;
@@ -250,15 +252,19 @@ pub fn read_cpuid(vcpu: &impl AsRawFd) -> io::Result<Vec<kvm_cpuid_entry2>> {
 }
 
 pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {
-    open_stats_file(vcpu, numbers::KVM_GET_STATS_FD())
+    open_file(vcpu, numbers::KVM_GET_STATS_FD())
 }
 
 pub fn shim_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {
-    open_stats_file(vcpu, numbers::KVM_VPMU_GET_STATS_FD())
+    open_file(vcpu, numbers::KVM_VPMU_GET_STATS_FD())
 }
 
-fn open_stats_file(vcpu: &impl AsRawFd, request: c_ulong) -> io::Result<File> {
-    // SAFETY: both requests take no argument, and return a new descriptor that nothing else owns.
+pub fn cr3_trace_file(vcpu: &impl AsRawFd) -> io::Result<File> {
+    open_file(vcpu, numbers::KVM_VPMU_TRACE_CR3())
+}
+
+fn open_file(vcpu: &impl AsRawFd, request: c_ulong) -> io::Result<File> {
+    // SAFETY: these requests take no argument, and return a new descriptor that nothing else owns.
     unsafe { checked(ioctl(vcpu, request)).map(|descriptor| File::from_raw_fd(descriptor)) }
 }
 
@@ -282,6 +288,18 @@ mod tests {
             HEADER_CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect();
         claims.push(("KVM_VPMU_QUERY".into(), numbers::KVM_VPMU_QUERY()));
         claims.push(("KVM_VPMU_GET_STATS_FD".into(), numbers::KVM_VPMU_GET_STATS_FD()));
+        claims.push(("KVM_VPMU_TRACE_CR3".into(), numbers::KVM_VPMU_TRACE_CR3()));
+        claims.extend(fields!(
+            crate::Cr3Run,
+            "kvm_vpmu_cr3_run",
+            address_space,
+            start,
+            end,
+            cycles,
+            dropped_cycles,
+            dropped_runs,
+            cpu
+        ));
         claims.extend(fields!(
             Info,
             "kvm_vpmu_info",

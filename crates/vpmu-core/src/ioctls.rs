@@ -11,7 +11,8 @@ pub enum Thread {
     Setup,
     /// One that calls [`VmPmu`](crate::VmPmu) while the VM runs. Statistics take only `pread64`.
     Control,
-    /// One that calls [`VcpuPmu`](crate::VcpuPmu). Running a vCPU takes nothing of this crate's.
+    /// One that calls [`VcpuPmu`](crate::VcpuPmu) or [`Cr3Tracer::start`](crate::Cr3Tracer::start).
+    /// Running a vCPU takes nothing of this crate's.
     Vcpu,
 }
 
@@ -43,6 +44,6 @@ pub fn ioctls(thread: Thread) -> Vec<Ioctl> {
             KVM_VPMU_GET_STATS_FD
         ],
         Thread::Control => list![KVM_ENABLE_CAP, KVM_SET_PMU_EVENT_FILTER],
-        Thread::Vcpu => list![KVM_GET_MSRS, KVM_SET_MSRS],
+        Thread::Vcpu => list![KVM_GET_MSRS, KVM_SET_MSRS, KVM_VPMU_TRACE_CR3],
     }
 }

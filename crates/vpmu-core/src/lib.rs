@@ -31,6 +31,7 @@
 mod abi;
 mod binary_stats;
 mod cpuid;
+mod cr3_trace;
 mod error;
 mod exit_reasons;
 mod filter;
@@ -43,6 +44,7 @@ mod statistics;
 mod vcpu;
 mod vm;
 
+pub use cr3_trace::{Cr3Run, Cr3Trace, Cr3Tracer};
 pub use error::Error;
 pub use filter::{Event, EventFilter, FilterError};
 pub use host::{Cpu, HostPmu, Owner, Shim, Vendor};

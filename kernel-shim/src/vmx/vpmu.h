@@ -19,6 +19,7 @@
 #include <asm/vmx.h>
 
 #include "../vpmu_hooks.h"
+#include "../vpmu_trace.h"
 #include "vpmu_rules.h"
 
 /* Perfmon v4's, which the kernel's headers lack. */
@@ -95,8 +96,16 @@ struct vpmu_vcpu {
 	/* What the VMCS will load into GLOBAL_CTRL. */
 	u64 entry_global_ctrl;
 
-	/* The VM's, unless this vCPU is demoted or @unfit. */
-	u8 mode;
+	union {
+		struct {
+			/* The VM's, unless this vCPU is demoted or @unfit. */
+			u8 mode;
+			/* Its address spaces are, or it has yet to notice a change in that. */
+			bool traced;
+		};
+		/* So that an entry and an exit test both at once. */
+		u16 active;
+	};
 	bool mode_is_stale;
 	/* The guest has been shown something that passthrough cannot provide. */
 	bool unfit;
@@ -132,6 +141,7 @@ struct vpmu_vcpu {
 	struct vpmu_domain domain;
 	struct vpmu_stats stats;
 	struct vpmu_lbr lbr;
+	struct vpmu_trace trace;
 };
 
 /* The PMU as it is, before KVM cuts it down to what it can emulate. */
@@ -185,6 +195,8 @@ bool vpmu_has_every_counter(struct kvm_pmu *pmu);
 void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu);
 bool vpmu_before_entry(struct kvm_vcpu *vcpu);
 bool vpmu_after_exit(struct kvm_vcpu *vcpu);
+bool vpmu_can_step_in_place(struct kvm_vcpu *vcpu);
+void vpmu_resume_at(struct kvm_vcpu *vcpu, unsigned long rip);
 void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu);
 
 /* vpmu_emulate.c: the accesses that still trap */
@@ -232,6 +244,11 @@ void vpmu_leave_thread(struct kvm_vcpu *vcpu);
 void vpmu_vcpu_load(struct kvm_vcpu *vcpu);
 void vpmu_domain_after_exit(struct kvm_vcpu *vcpu);
 void vpmu_domain_exit(void);
+
+/* vpmu_cr3.c: tracing address spaces */
+struct vpmu_trace *vpmu_prepare_trace(struct kvm_vcpu *vcpu);
+void vpmu_cr3_before_entry(struct kvm_vcpu *vcpu);
+bool vpmu_write_cr3_in_place(struct kvm_vcpu *vcpu);
 
 /* vpmu_filter.c */
 bool vpmu_host_has_filter(void);

@@ -280,6 +280,7 @@ void vpmu_vcpu_free(struct kvm_vcpu *vcpu)
 {
 	vpmu_leave_thread(vcpu);
 	irq_work_sync(&to_vpmu(vcpu)->kick);
+	vpmu_trace_free(&to_vpmu(vcpu)->trace);
 }
 
 static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
@@ -362,11 +363,14 @@ void __init vpmu_init(bool virtual_nmis)
 	vpmu_lbr_init();
 	vpmu_owner_init();
 	vpmu_replay_init();
+	if (enable_ept && enable_unrestricted_guest)
+		kvm_vpmu_prepare_trace = vpmu_prepare_trace;
 	kvm_vpmu_set_ops(&vpmu_ops);
 }
 
 void vpmu_exit(void)
 {
+	kvm_vpmu_prepare_trace = NULL;
 	kvm_vpmu_set_ops(NULL);
 	vpmu_domain_exit();
 }

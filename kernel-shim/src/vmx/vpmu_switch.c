@@ -212,6 +212,8 @@ void vpmu_put(struct kvm_vcpu *vcpu)
 
 void vpmu_vcpu_put(struct kvm_vcpu *vcpu)
 {
+	vpmu_trace_put(&to_vpmu(vcpu)->trace);
+
 	/* In domain scope the registers go with the thread, wherever that goes. */
 	if (!to_vpmu(vcpu)->domain.follower)
 		vpmu_put(vcpu);

@@ -145,11 +145,7 @@ static __always_inline void prepare_global_ctrl(struct kvm_vcpu *vcpu)
 	vpmu->exit_store.value = global_ctrl;
 }
 
-/*
- * Runs with IRQs off, so nothing can take the PMU back before the entry.  Returns
- * true if host perf has the PMU, and must keep its events out of the guest.
- */
-bool vpmu_before_entry(struct kvm_vcpu *vcpu)
+static __always_inline bool prepare_pmu(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 
@@ -165,24 +161,62 @@ bool vpmu_before_entry(struct kvm_vcpu *vcpu)
 	return !vpmu->loaded && vpmu_shares_pmu();
 }
 
-/* Whether stepping over a WRMSR of two bytes takes no more than a new RIP. */
-static bool is_plain_wrmsr(struct kvm_vcpu *vcpu, unsigned long rip)
+static noinline bool before_traced_entry(struct kvm_vcpu *vcpu)
+{
+	bool host_has_pmu = !to_vpmu(vcpu)->mode || prepare_pmu(vcpu);
+
+	vpmu_cr3_before_entry(vcpu);
+	return host_has_pmu;
+}
+
+/*
+ * Runs with IRQs off, so nothing can take the PMU back before the entry.  Returns
+ * true if host perf has the PMU, and must keep its events out of the guest.
+ */
+bool vpmu_before_entry(struct kvm_vcpu *vcpu)
+{
+	return unlikely(to_vpmu(vcpu)->traced) ? before_traced_entry(vcpu) : prepare_pmu(vcpu);
+}
+
+/* Whether stepping over a privileged instruction takes no more than a new RIP. */
+static __always_inline bool is_plain_step(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	u64 counting = vpmu->on_instructions & vpmu->in_ring_0 & vcpu_to_pmu(vcpu)->global_ctrl;
 
-	return !counting && !vpmu->unfiltered && (u32)rip < U32_MAX - WRMSR_LENGTH &&
-	       vmcs_read32(VM_EXIT_INSTRUCTION_LEN) == WRMSR_LENGTH &&
-	       !(vmcs_readl(GUEST_RFLAGS) & X86_EFLAGS_TF) &&
+	return !counting && !vpmu->unfiltered && !(vmcs_readl(GUEST_RFLAGS) & X86_EFLAGS_TF) &&
 	       !(vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & ~GUEST_INTR_STATE_NMI);
 }
 
+/* Likewise in any mode: an emulated counter may count it too. */
+bool vpmu_can_step_in_place(struct kvm_vcpu *vcpu)
+{
+	return !vcpu_to_pmu(vcpu)->event_count && is_plain_step(vcpu);
+}
+
 /*
- * The exit that ends each PMI goes straight back in, without a switch to the
- * host's extended state.  To the rest of KVM the vCPU never left: IRQs are off
+ * For an exit that goes straight back in, without a switch to the host's
+ * extended state.  To the rest of KVM the vCPU never left: IRQs are off
  * throughout, so a kick or a posted interrupt is taken just after the entry.
  */
-static bool rearm_in_place(struct kvm_vcpu *vcpu)
+static __always_inline void resume_at(struct kvm_vcpu *vcpu, unsigned long rip)
+{
+	++vcpu->stat.exits;
+	to_vmx(vcpu)->loaded_vmcs->launched = 1;
+	vmcs_writel(GUEST_RIP, rip);
+	vcpu->arch.regs_avail &= ~BIT(VCPU_REGS_RIP);
+	if (to_vpmu(vcpu)->loaded)
+		prepare_global_ctrl(vcpu);
+	trace_kvm_entry(vcpu, false);
+}
+
+void vpmu_resume_at(struct kvm_vcpu *vcpu, unsigned long rip)
+{
+	resume_at(vcpu, rip);
+}
+
+/* The exit that ends each PMI. */
+static __always_inline bool rearm_in_place(struct kvm_vcpu *vcpu)
 {
 	unsigned long rip;
 	u64 lvtpc;
@@ -193,43 +227,55 @@ static bool rearm_in_place(struct kvm_vcpu *vcpu)
 
 	rip = vmcs_readl(GUEST_RIP);
 	lvtpc = kvm_read_edx_eax(vcpu);
-	if (!is_plain_wrmsr(vcpu, rip) || !vpmu_nmi_rearm(vcpu, lvtpc))
+	if ((u32)rip >= U32_MAX - WRMSR_LENGTH ||
+	    vmcs_read32(VM_EXIT_INSTRUCTION_LEN) != WRMSR_LENGTH || !is_plain_step(vcpu) ||
+	    !vpmu_nmi_rearm(vcpu, lvtpc))
 		return false;
 
 	trace_kvm_exit(vcpu, KVM_ISA_VMX);
 	trace_kvm_msr_write(X2APIC_MSR(APIC_LVTPC), lvtpc);
-	++vcpu->stat.exits;
-
-	to_vmx(vcpu)->loaded_vmcs->launched = 1;
-	vmcs_writel(GUEST_RIP, rip + WRMSR_LENGTH);
-	vcpu->arch.regs_avail &= ~BIT(VCPU_REGS_RIP);
-	prepare_global_ctrl(vcpu);
-	trace_kvm_entry(vcpu, false);
+	resume_at(vcpu, rip + WRMSR_LENGTH);
 	return true;
 }
 
-/* Returns true if the exit is dealt with, and the guest is to be entered at once. */
-bool vpmu_after_exit(struct kvm_vcpu *vcpu)
+static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	u32 reason = to_vmx(vcpu)->exit_reason.basic;
 
-	if (reason < VPMU_NR_EXIT_REASONS)
+	if (reason < VPMU_NR_EXIT_REASONS && (!traced || vpmu->mode))
 		vpmu->stats.exit_reasons[reason]++;
 	if (!vpmu->loaded)
-		return false;
+		return traced && vpmu_write_cr3_in_place(vcpu);
 
 	/* The hardware took the bits of hidden counters, which KVM calls reserved. */
 	pmu->global_ctrl = vpmu->exit_store.value & ~pmu->global_ctrl_rsvd;
-	if (rearm_in_place(vcpu))
+	if (traced && vpmu_write_cr3_in_place(vcpu))
 		return true;
+	if (rearm_in_place(vcpu)) {
+		if (traced)
+			vpmu_trace_enter(vcpu, &vpmu->trace, vcpu->arch.cr3);
+		return true;
+	}
 
 	if (vpmu->direct)
 		vpmu_nmi_after_exit(vcpu);
 	if (unlikely(vpmu->domain_scope))
 		vpmu_domain_after_exit(vcpu);
 	return false;
+}
+
+static noinline bool after_traced_exit(struct kvm_vcpu *vcpu)
+{
+	vpmu_trace_exit(&to_vpmu(vcpu)->trace);
+	return after_exit(vcpu, true);
+}
+
+/* Returns true if the exit is dealt with, and the guest is to be entered at once. */
+bool vpmu_after_exit(struct kvm_vcpu *vcpu)
+{
+	return unlikely(to_vpmu(vcpu)->traced) ? after_traced_exit(vcpu) : after_exit(vcpu, false);
 }
 
 /* The counts pass through struct kvm_pmu, so a change of mode loses none. */

@@ -29,7 +29,7 @@ const ACCESSES: [(&str, &str); 9] = [
     ("rdpmc", "RDPMC"),
 ];
 
-const EXITS: [(&str, &str); 11] = [
+const EXITS: [(&str, &str); 13] = [
     ("cpuid", "CPUID"),
     ("vmcall", "VMCALL"),
     ("in", "IN"),
@@ -39,6 +39,8 @@ const EXITS: [(&str, &str); 11] = [
     ("fault", "a fault"),
     ("fault_no_counter", "a fault, with no counter"),
     ("fault_counter_stopped", "a fault, counter stopped"),
+    ("cr3_write", "a write to CR3"),
+    ("cr3_write_traced", "the same, traced"),
     ("pmi", "a PMI's round trip"),
     ("vcpu_switch", "a switch of vCPUs"),
 ];

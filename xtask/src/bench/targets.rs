@@ -51,6 +51,14 @@ pub fn table(results: &Results, scale: Scale) -> Table {
     }
     add("CPUID exit / stock KVM, both with the PMU off", ratio("off", STOCK_OFF, "cpuid"), 0.99);
 
+    let traced_write = |mode| {
+        Some(
+            operation(mode, "cr3_write_traced", "ticks")?
+                / operation(mode, "cpuid_no_counter", "ticks")?,
+        )
+    };
+    add("traced CR3 write / CPUID exit, at worst", worst(["off", "direct"].map(traced_write)), 0.5);
+
     let error = |mode| {
         worst(TRUE_SHARES.map(|(function, truth)| {
             Some((results.get("profile", mode, "share", function)? - truth).abs())

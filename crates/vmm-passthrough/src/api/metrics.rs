@@ -1,11 +1,12 @@
-//! The VM's totals in Prometheus's text format. No label comes from the user or the guest.
+//! The VM's totals in Prometheus's text format.
 
 use std::collections::BTreeMap;
 
 use vpmu_core::{Demotions, Mode, Pmis, Switches};
 
 use super::http::Response;
-use crate::error::Result;
+use crate::energy::{Meter, joules};
+use crate::error::{Result, printable};
 use crate::machine::Machine;
 
 #[derive(Default)]
@@ -13,6 +14,12 @@ struct Page(String);
 
 impl Page {
     /// By convention a name that ends in `_total` is a counter's.
+    fn begin(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.0 += &format!("# HELP vmm_{name} {help}\n# TYPE vmm_{name} {kind}\n");
+    }
+
+    /// The labels are the VMM's own words.
     fn add<'a>(
         &mut self,
         name: &str,
@@ -20,13 +27,35 @@ impl Page {
         label: &str,
         samples: impl IntoIterator<Item = (&'a str, u64)>,
     ) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.0 += &format!("# HELP vmm_{name} {help}\n# TYPE vmm_{name} {kind}\n");
+        self.begin(name, help);
         for (value, sample) in samples {
             let labels =
                 if label.is_empty() { String::new() } else { format!("{{{label}=\"{value}\"}}") };
             self.0 += &format!("vmm_{name}{labels} {sample}\n");
         }
+    }
+
+    /// Processes are summed by name, so that a series outlives each of them.
+    fn add_energy(&mut self, meter: &Meter) {
+        let quoted = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
+        let vm = quoted(&meter.ledger.vm);
+        let mut by_name = BTreeMap::<_, u64>::new();
+        for row in meter.ledger.rows() {
+            *by_name.entry((row.kind, quoted(&row.process))).or_default() += row.microjoules;
+        }
+        self.begin("energy_joules_total", "The packages' energy, by whom it is charged to.");
+        for ((kind, process), microjoules) in by_name {
+            let labels = format!(r#"vm="{vm}",kind="{kind}",process="{process}""#);
+            self.0 += &format!("vmm_energy_joules_total{{{labels}}} {}\n", joules(microjoules));
+        }
+        self.begin("energy_guest_watts", "The guest's power in the last slot.");
+        self.0 += &format!("vmm_energy_guest_watts{{vm=\"{vm}\"}} {}\n", meter.ledger.watts);
+        self.add(
+            "energy_losses_total",
+            "Runs that were dropped, or gaps in the trace.",
+            "",
+            [("", meter.losses())],
+        );
     }
 }
 
@@ -90,6 +119,10 @@ pub fn render(machine: &Machine) -> Result<Response> {
             "device",
             devices,
         );
+    }
+    // A meter that has failed would pass for one that reads nothing.
+    if let Some(meter) = machine.meter.as_ref().filter(|meter| meter.failure.is_none()) {
+        page.add_energy(meter);
     }
     Ok(Response::text("text/plain; version=0.0.4", page.0))
 }

@@ -31,7 +31,7 @@ pub enum Outcome {
 pub struct Call<'a, 'vm> {
     vm: &'a mut Vm<'vm>,
     pub config: &'a Config,
-    body: &'a [u8],
+    pub body: &'a [u8],
     outcome: Option<Outcome>,
 }
 
@@ -55,6 +55,9 @@ const ROUTES: &[Route] = &[
     ("PUT", "/api/v1/vm.pmu", change_pmu),
     ("PUT", "/api/v1/vm.profile-start", observing::start_profile),
     ("PUT", "/api/v1/vm.profile-stop", observing::stop_profile),
+    ("PUT", "/api/v1/vm.energy-start", observing::start_meter),
+    ("PUT", "/api/v1/vm.energy-stop", observing::stop_meter),
+    ("GET", "/api/v1/vm.energy", observing::read_meter),
     ("GET", "/metrics", |call| Ok(metrics::render(call.machine()?)?)),
 ];
 

@@ -14,14 +14,21 @@ use acpi_tables::{Aml, aml};
 use super::layout;
 use crate::devices::virtio::Place;
 use crate::devices::{Uart, power};
+use crate::error::{Error, Result};
 
 const OEM_ID: [u8; 6] = *b"VMMPT ";
 const TABLE_ID: [u8; 8] = *b"VMMPTVM ";
 const REVISION: u32 = 1;
 
-pub fn is_own_table(table: &[u8]) -> bool {
+/// For code that runs in a guest and uses this VMM's ports, which could be anything elsewhere.
+pub fn check_that_this_is_our_guest(action: &str) -> Result<()> {
     const OEM_ID_OFFSET: usize = 10;
-    table.get(OEM_ID_OFFSET..).is_some_and(|rest| rest.starts_with(&OEM_ID))
+    let table = std::fs::read("/sys/firmware/acpi/tables/FACP").unwrap_or_default();
+    if table.get(OEM_ID_OFFSET..).is_some_and(|rest| rest.starts_with(&OEM_ID)) {
+        return Ok(());
+    }
+    Err(Error::new(format!("cannot {action}: no ACPI table of this VMM's can be read here"))
+        .try_this("run it as root, inside a guest of vmm-passthrough"))
 }
 
 /// All the tables, for [`layout::ACPI_TABLES`], with the RSDP first.

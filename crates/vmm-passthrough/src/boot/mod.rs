@@ -19,7 +19,7 @@ use linux_loader::configurator::linux::LinuxBootConfigurator;
 use linux_loader::configurator::{BootConfigurator, BootParams};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-pub use self::acpi::is_own_table;
+pub use self::acpi::check_that_this_is_our_guest;
 use self::entry::Entry;
 use self::find_kernel::find_kernel;
 use self::initramfs::Initramfs;

@@ -71,14 +71,8 @@ impl Describer {
 /// ever. It needs root, and costs one VM exit a second while the host does not listen.
 pub fn describe_this_guest() -> Result<Infallible, Error> {
     const ACTION: &str = "describe this guest's processes";
-    const REMEDY: &str = "run it as root, inside a guest of vmm-passthrough";
-    // The port could be anything on a real machine.
-    if !std::fs::read("/sys/firmware/acpi/tables/FACP")
-        .is_ok_and(|table| crate::boot::is_own_table(&table))
-    {
-        return Err(Error::new(format!("cannot {ACTION}: it shows no ACPI table of this VMM's"))
-            .try_this(REMEDY));
-    }
+    const REMEDY: &str = "run it as root, on a kernel with the options that docs/usage.md lists";
+    crate::boot::check_that_this_is_our_guest(ACTION)?;
     let mut describer = Describer::open().cannot(ACTION).or_try(REMEDY)?;
     loop {
         describer.catch_up().cannot(ACTION).or_try(REMEDY)?;

@@ -7,12 +7,14 @@ use vm_memory::GuestMemoryMmap;
 use vm_profile::record::Recorder;
 
 use super::{Audience, Reply, Request, SIGNATURE};
+use crate::energy::Names;
 use crate::link::Page;
 use crate::lock;
 
 #[derive(Default)]
 pub struct Listeners {
     pub profile: Option<Arc<Recorder>>,
+    pub energy: Option<Arc<Mutex<Names>>>,
 }
 
 pub struct DescriptionPort {
@@ -30,7 +32,8 @@ impl DescriptionPort {
         change(listeners);
         let wants_symbols = listeners.profile.is_some();
         // By the time, so that it differs from that of a VMM which the guest was saved in.
-        *audience = wants_symbols.then(|| Audience { id: host_time(), wants_symbols });
+        *audience = (wants_symbols || listeners.energy.is_some())
+            .then(|| Audience { id: host_time(), wants_symbols });
     }
 
     /// Nonsense is ignored, as at a port with no device.
@@ -40,6 +43,7 @@ impl DescriptionPort {
         let (listeners, audience) = &*lock(&self.listeners);
         for update in request.updates.into_iter().filter(|_| request.audience == *audience) {
             listeners.profile.as_ref().inspect(|profile| profile.add_from_guest(&update));
+            listeners.energy.as_ref().inspect(|names| lock(names).hear(update));
         }
         page.reply(&Reply { signature: SIGNATURE, audience: *audience, host_time: host_time() })
     }

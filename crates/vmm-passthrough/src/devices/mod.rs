@@ -16,6 +16,7 @@ use self::virtio::{Place, Slot, SlotState};
 use crate::command::{MAILBOX_PORT, Mailbox, MailboxState};
 use crate::descriptions::{self, DescriptionPort};
 use crate::ending::Stop;
+use crate::energy::{self, EnergyPort};
 use crate::error::Result;
 use crate::lock;
 
@@ -28,6 +29,7 @@ pub struct Devices {
     pub console: Option<Console>,
     pub mailbox: Option<Mailbox>,
     pub descriptions: DescriptionPort,
+    pub energy: EnergyPort,
     pub test_ports: Option<TestPorts>,
     /// By their places.
     pub virtio: Vec<Slot>,
@@ -91,6 +93,9 @@ impl Devices {
         data.fill(NOTHING_THERE);
         if let Some(ports) = &self.test_ports {
             ports.read(port, data);
+        }
+        if let (energy::PORT, Ok(word)) = (port, <&mut [u8; 4]>::try_from(&mut *data)) {
+            *word = self.energy.read();
         }
         let [byte] = data else { return };
         if let Some((console, register)) = self.console.as_ref().zip(Uart::CONSOLE.register(port)) {

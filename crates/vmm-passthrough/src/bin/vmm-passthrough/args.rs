@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use vmm_passthrough::{Command, Config, Disk, Net, Profile, Restore, Seccomp, Serial};
+use vmm_passthrough::{Command, Config, Disk, Energy, Net, Profile, Restore, Seccomp, Serial};
 use vpmu_core::Request;
 
 use crate::report::ReportArgs;
@@ -78,6 +78,10 @@ pub struct Args {
     /// 5000000], and delegation=full if the guest samples itself with perf record
     #[arg(long, value_name = "FOLDER", value_parser = values::profile)]
     profile: Option<Profile>,
+    /// Measure the energy of each of the guest's processes: tracer=cr3, pt or auto; out=FILE for a log
+    /// in JSON Lines, with interval=1s and vm=NAME; idle=WATTS; guest=on to let the guest read its total
+    #[arg(long, value_name = "tracer=TRACER", num_args = 0..=1, default_missing_value = "auto", value_parser = values::energy)]
+    energy: Option<Energy>,
 
     /// Serve the REST API. With nothing to boot, wait there for vm.restore
     #[arg(long, value_name = "path=FILE", value_parser = values::api_socket)]
@@ -116,8 +120,18 @@ pub enum Subcommand {
     },
     /// Show the profiles that --profile recorded
     Report(ReportArgs),
+    /// Print the address spaces in an Intel PT recording, as they followed each other
+    Trace {
+        /// A perf.data in either form, or a raw stream; - for standard input
+        file: PathBuf,
+        /// Print the count of each kind of packet instead
+        #[arg(long)]
+        counts: bool,
+    },
     /// In a guest, as root: give the host's profiles and energy logs the guest's processes
     Agent,
+    /// In a guest, as root: print the joules that the host has charged to it
+    Energy,
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
@@ -159,7 +173,7 @@ impl Args {
         (config.seccomp, config.seccomp_on_caller) = (self.seccomp, true);
         config.serial = self.serial;
         config.stats = self.stats;
-        config.profile = self.profile;
+        (config.profile, config.energy) = (self.profile, self.energy);
         config.command = self.command.split_first().map(|(program, args)| {
             let mut command = Command::new(program, args);
             command.copy = self.copy;

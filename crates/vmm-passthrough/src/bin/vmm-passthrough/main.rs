@@ -2,6 +2,7 @@
 
 mod args;
 mod report;
+mod trace;
 mod values;
 
 use std::fmt::Display;
@@ -64,6 +65,11 @@ fn run_subcommand(subcommand: &Subcommand) -> ExitCode {
             let Err(error) = vmm_passthrough::describe_this_guest();
             Ok(fail(&error, error.remedy()))
         }
+        Subcommand::Energy => match vmm_passthrough::joules_of_this_guest() {
+            Ok(joules) => writeln!(io::stdout(), "{joules:.3}").map(|()| ExitCode::SUCCESS),
+            Err(error) => Ok(fail(&error, error.remedy())),
+        },
+        Subcommand::Trace { file, counts } => Ok(trace::run(file, *counts)),
         Subcommand::Completions { shell } => completions(*shell),
         Subcommand::Man => clap_mangen::Man::new(Args::command())
             .render(&mut io::stdout())

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use vmm_passthrough::{Delegation, Disk, Net, Profile, Restore, Seccomp, Serial};
+use vmm_passthrough::{Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer};
 use vpmu_core::{Event, EventFilter, Request, Scope};
 
 type Result<T> = std::result::Result<T, String>;
@@ -179,6 +180,34 @@ pub fn profile(text: &str) -> Result<Profile> {
         }
     };
     Ok(profile)
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let (number, unit) =
+        text.strip_suffix("ms").map_or((text.trim_end_matches('s'), 1.0), |number| (number, 1e-3));
+    let seconds = number.trim().parse::<f64>().ok().map(|number| number * unit);
+    (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
+        .ok_or_else(|| format!("{text:?} is not a length of time: write it as 100ms or 5s"))
+}
+
+pub fn energy(text: &str) -> Result<Energy> {
+    let [tracer, out, interval, vm, idle, guest] =
+        settings(text, ["tracer", "out", "interval", "vm", "idle", "guest"])?;
+    let mut energy = Energy::default();
+    energy.tracer = match tracer.as_deref() {
+        None | Some("auto") => Tracer::Auto,
+        Some("cr3") => Tracer::Cr3,
+        Some("pt") => Tracer::Pt,
+        Some(other) => return Err(format!("{other:?} is not a tracer: use cr3, pt or auto")),
+    };
+    let watts = |text: String| {
+        text.trim_end_matches('W').parse().map_err(|_| format!("{text:?} is not a number of watts"))
+    };
+    energy.interval = interval.as_deref().map_or(Ok(energy.interval), duration)?;
+    energy.idle_watts = idle.map(watts).transpose()?;
+    energy.tells_guest = switch("guest", guest.as_deref())?;
+    (energy.out, energy.vm) = (out.map(Into::into), vm);
+    Ok(energy)
 }
 
 pub fn seccomp(text: &str) -> Result<Seccomp> {

@@ -1,5 +1,7 @@
 //! What to run.
 
+mod observing;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -7,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use vpmu_core::{EventFilter, Request, Scope};
 
+pub use self::observing::{Delegation, Energy, Profile, Tracer};
 use crate::error::Error;
 
 /// A VM. What is `None` has its default, or at a restore what the snapshot had.
@@ -47,6 +50,8 @@ pub struct Config {
     pub stats: Option<PathBuf>,
     /// A profile of the guest, KVM and the VMM, from the start of the command or else of the VM.
     pub profile: Option<Profile>,
+    /// A measurement of the energy of the guest's processes.
+    pub energy: Option<Energy>,
     /// A host program to run in the guest.
     pub command: Option<Command>,
     /// A snapshot to start from. It decides the guest's memory, vCPUs and devices.
@@ -113,36 +118,6 @@ impl Restore {
     pub fn from_url(url: &str) -> Result<Self, Error> {
         crate::snapshot::folder_of_url(url).map(Self::new)
     }
-}
-
-/// A profile to record.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Profile {
-    /// It must not hold one yet.
-    pub folder: PathBuf,
-    /// The cycles from one of the host's samples to the next: at least 50,000.
-    pub period: u64,
-    /// The default is full if the command is `perf record` under passthrough.
-    pub delegation: Option<Delegation>,
-}
-
-impl Profile {
-    /// One with a sample for every five million cycles.
-    pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), period: 5_000_000, delegation: None }
-    }
-}
-
-/// What a profile leaves to the guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Delegation {
-    /// Only the names. The host takes all of the samples.
-    Interpretation,
-    /// Its samples too, which it takes with `perf record`.
-    Full,
 }
 
 /// What becomes of a system call that a thread has no need of.
@@ -219,6 +194,11 @@ impl Config {
     /// Whether a profile may be recorded at some time.
     pub(crate) fn may_profile(&self) -> bool {
         self.profile.is_some() || self.api_socket.is_some()
+    }
+
+    /// Whether energy may be measured at some time.
+    pub(crate) fn may_meter(&self) -> bool {
+        self.energy.is_some() || self.api_socket.is_some()
     }
 
     pub(crate) fn console(&self, has_command: bool) -> &Serial {

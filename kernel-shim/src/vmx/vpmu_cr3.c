@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Tracing of a guest's address spaces: trapping CR3 writes on Intel. */
+#include "x86.h"
+#include "mmu.h"
+#include "pmu.h"
+#include "trace.h"
+#include "vmx.h"
+
+/* The low byte of the exit qualification of a MOV to CR3. */
+#define MOV_TO_CR3 3
+
+/* Nested VMX would copy the control into vmcs02. */
+static bool can_trace(struct kvm_vcpu *vcpu)
+{
+	return !guest_can_use(vcpu, X86_FEATURE_VMX) && !to_vmx(vcpu)->nested.vmxon;
+}
+
+struct vpmu_trace *vpmu_prepare_trace(struct kvm_vcpu *vcpu)
+{
+	if (!can_trace(vcpu))
+		return NULL;
+
+	to_vpmu(vcpu)->traced = true;
+	return &to_vpmu(vcpu)->trace;
+}
+
+/* Returns whether the vCPU is traced from now on.  Its CPUID is final by its first entry. */
+static noinline bool switch_trap(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	bool trap = READ_ONCE(vpmu->trace.wanted) && can_trace(vcpu);
+
+	if (trap) {
+		/* While the control is set, KVM trusts its own copy of CR3. */
+		kvm_read_cr3(vcpu);
+		exec_controls_setbit(to_vmx(vcpu), CPU_BASED_CR3_LOAD_EXITING);
+	} else if (vpmu->trace.trapping) {
+		exec_controls_clearbit(to_vmx(vcpu), CPU_BASED_CR3_LOAD_EXITING);
+	}
+	vpmu->trace.trapping = trap;
+	vpmu->traced = trap;
+	return trap;
+}
+
+void vpmu_cr3_before_entry(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_trace *trace = &to_vpmu(vcpu)->trace;
+
+	if (likely(trace->trapping && READ_ONCE(trace->wanted)) || switch_trap(vcpu))
+		vpmu_trace_enter(vcpu, trace, vcpu->arch.cr3);
+}
+
+/*
+ * Carries out a plain, valid write in 64-bit mode, for the guest to go straight
+ * back in.  Anything else is left to handle_cr().  With EPT, KVM's MMU has no
+ * use for the guest's CR3.
+ */
+bool vpmu_write_cr3_in_place(struct kvm_vcpu *vcpu)
+{
+	unsigned long qualification, value, cr3, rip;
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+	int reg;
+
+	if (vmx->exit_reason.full != EXIT_REASON_CR_ACCESS)
+		return false;
+
+	qualification = vmcs_readl(EXIT_QUALIFICATION);
+	reg = qualification >> 8 & 0xf;
+	if ((u8)qualification != MOV_TO_CR3 || reg == VCPU_REGS_RSP || !is_long_mode(vcpu) ||
+	    !(vmcs_read32(GUEST_CS_AR_BYTES) & VMX_AR_L_MASK) || !vpmu_can_step_in_place(vcpu))
+		return false;
+
+	value = vcpu->arch.regs[reg];
+	cr3 = kvm_is_cr4_bit_set(vcpu, X86_CR4_PCIDE) ? value & ~X86_CR3_PCID_NOFLUSH : value;
+	if (!kvm_vcpu_is_legal_cr3(vcpu, cr3))
+		return false;
+
+	rip = vmcs_readl(GUEST_RIP) + vmcs_read32(VM_EXIT_INSTRUCTION_LEN);
+	trace_kvm_exit(vcpu, KVM_ISA_VMX);
+	trace_kvm_cr_write(3, value);
+
+	vcpu->arch.cr3 = cr3;
+	vmcs_writel(GUEST_CR3, cr3);
+	/* As in kvm_set_cr3(): INVVPID cannot single out a PCID. */
+	if (cr3 == value)
+		vpid_sync_context(vmx->vpid);
+
+	vpmu_resume_at(vcpu, rip);
+	vpmu_trace_enter(vcpu, &vmx->vpmu.trace, cr3);
+	return true;
+}

@@ -29,6 +29,12 @@ enum lab_request {
 	LAB_MSR_ACCESSES = 0x10000,
 	LAB_OPEN_PROFILE,
 	LAB_CLOSE_PROFILE,
+	/* Starts an account at zero for the caller's CR3, in its VM or in the host. */
+	LAB_OPEN_ACCOUNT,
+	/* The dynamic energy, in nanojoules, of all that has run under that CR3 since. */
+	LAB_READ_ACCOUNT,
+	/* Sets the RAPL counter to half a joule before its wrap. */
+	LAB_APPROACH_WRAP,
 };
 
 /*

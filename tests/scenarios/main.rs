@@ -12,6 +12,7 @@ mod devices;
 mod doctor;
 mod embedding;
 mod harness;
+mod lab_energy;
 mod lab_itself;
 mod lbr;
 mod privileges;

@@ -1,8 +1,8 @@
 //! An Intel PMU for the lab's emulated machine.
 //!
-//! [`model`] is the PMU as volume 3 of the Intel SDM describes it: plain state, with no knowledge
-//! of Bochs, KVM or the shim. The rest of the crate attaches one model to each CPU of Debian's
-//! Bochs when the library is preloaded into it.
+//! [`model`] is the PMU, RAPL and Intel PT as volume 3 of the Intel SDM describes them: plain
+//! state, with no knowledge of Bochs, KVM or the shim. The rest of the crate attaches it to
+//! Debian's Bochs when the library is preloaded into that.
 //!
 //! Three environment variables configure it:
 //!

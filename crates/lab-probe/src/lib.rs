@@ -18,6 +18,14 @@ pub const MSR_ACCESSES: u32 = 0x1_0000;
 pub const OPEN_PROFILE: u32 = 0x1_0001;
 /// Ends that.
 pub const CLOSE_PROFILE: u32 = 0x1_0002;
+/// Starts an account, or starts it again at zero, for the caller's address space: its CR3, in its VM
+/// or in the host.
+pub const OPEN_ACCOUNT: u32 = 0x1_0003;
+/// The dynamic energy, in nanojoules, of all that has run in that address space since, in any ring
+/// and on any CPU.
+pub const READ_ACCOUNT: u32 = 0x1_0004;
+/// Sets the RAPL counter to half a joule before its wrap.
+pub const APPROACH_WRAP: u32 = 0x1_0005;
 
 /// Makes a request. Anywhere else the answer is zero.
 #[inline]

@@ -3,6 +3,9 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
+use x86::bits32::eflags::EFlags;
+use x86::vmx::vmcs::control::{EntryControls, ExitControls, SecondaryControls};
+
 use super::binary::{Function, address_of};
 
 const ID: usize = 0x30;
@@ -10,10 +13,19 @@ const RAX: usize = 0x58;
 const RCX: usize = 0x60;
 const RDX: usize = 0x68;
 const RIP: usize = 0xd8;
+const RFLAGS: usize = 0xf8;
+const EXECUTED_TICKS: usize = 0x130;
 const CPL: usize = 0x175;
+const CR3: usize = 0x2a8;
 const CR4: usize = 0x2b0;
+const TSC_ADJUST: usize = 0x2c0;
 const LOCAL_APIC: usize = 0xcd8;
+const IN_VMX: usize = 0x8fc0;
 const IN_GUEST: usize = 0x8fc1;
+const CURRENT_VMCS: usize = 0x8fc8;
+const ALLOWED_SECONDARY_CONTROLS: usize = 0x9238;
+const ALLOWED_EXIT_CONTROLS: usize = 0x923c;
+const ALLOWED_ENTRY_CONTROLS: usize = 0x9240;
 const PENDING_EVENTS: usize = 0x93b0;
 const EVENT_MASK: usize = 0x93b4;
 const ASYNC_EVENT: usize = 0x93b8;
@@ -44,6 +56,9 @@ methods! {
     VMREAD32 = c"_ZN8BX_CPU_C8VMread32Ej": extern "C" fn(Cpu, u32) -> u32;
     VMREAD64 = c"_ZN8BX_CPU_C8VMread64Ej": extern "C" fn(Cpu, u32) -> u64;
     VMWRITE64 = c"_ZN8BX_CPU_C9VMwrite64Ejm": extern "C" fn(Cpu, u32, u64);
+    COMPUTE_FLAGS = c"_ZN8BX_CPU_C11force_flagsEv": extern "C" fn(Cpu);
+    GET_TSC = c"_ZN8BX_CPU_C7get_TSCEv": extern "C" fn(Cpu) -> u64;
+    SCALE_AND_OFFSET_TSC = c"_ZN8BX_CPU_C17get_TSC_VMXAdjustEm": extern "C" fn(Cpu, u64) -> u64;
     DELIVER_NMI = c"_ZN8BX_CPU_C11deliver_NMIEv": extern "C" fn(Cpu);
     APIC_READ = c"_ZN15bx_local_apic_c12read_alignedEm": extern "C" fn(Apic, u64) -> u32;
     APIC_SET_LVT = c"_ZN15bx_local_apic_c13set_lvt_entryEjj": extern "C" fn(Apic, u32, u32);
@@ -71,6 +86,10 @@ impl Cpu {
         unsafe { *CPU_COUNT.load(Relaxed) }.into()
     }
 
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..).take(Self::count()).map(Self::from_id)
+    }
+
     fn get<T: Copy>(self, offset: usize) -> T {
         // SAFETY: in the known build, each offset above is that of an integer of the caller's width.
         unsafe { self.0.add(offset).cast::<T>().read() }
@@ -93,6 +112,25 @@ impl Cpu {
         self.get(RIP)
     }
 
+    pub fn cr3(self) -> u64 {
+        self.get(CR3)
+    }
+
+    /// The ticks that it has executed. An instruction that faults or exits is one too.
+    pub fn executed(self) -> u64 {
+        self.get(EXECUTED_TICKS)
+    }
+
+    /// The ticks since power-on, whatever was written to the TSC.
+    pub fn time(self) -> u64 {
+        GET_TSC.original()(self).wrapping_sub(self.get(TSC_ADJUST))
+    }
+
+    /// What RDTSC would give.
+    pub fn visible_tsc(self) -> u64 {
+        SCALE_AND_OFFSET_TSC.original()(self, GET_TSC.original()(self))
+    }
+
     pub fn set_edx_eax(self, value: u64) {
         self.set(RAX, value & 0xffff_ffff);
         self.set(RDX, value >> 32);
@@ -108,6 +146,32 @@ impl Cpu {
 
     pub fn in_guest(self) -> bool {
         self.get::<u8>(IN_GUEST) != 0
+    }
+
+    pub fn current_vmcs(self) -> Option<u64> {
+        Some(self.get(CURRENT_VMCS)).filter(|&vmcs| self.get::<u8>(IN_VMX) != 0 && vmcs != u64::MAX)
+    }
+
+    /// Whether the VMX instruction that it has just executed succeeded.
+    pub fn vmx_succeeded(self) -> bool {
+        COMPUTE_FLAGS.original()(self);
+        self.get::<u32>(RFLAGS) & (EFlags::FLAGS_CF | EFlags::FLAGS_ZF).bits() == 0
+    }
+
+    /// Adds to what the VMX capability MSRs report and VM entry accepts.
+    pub fn allow_controls(
+        self,
+        secondary: SecondaryControls,
+        exit: ExitControls,
+        entry: EntryControls,
+    ) {
+        for (offset, controls) in [
+            (ALLOWED_SECONDARY_CONTROLS, secondary.bits()),
+            (ALLOWED_EXIT_CONTROLS, exit.bits()),
+            (ALLOWED_ENTRY_CONTROLS, entry.bits()),
+        ] {
+            self.set(offset, self.get::<u32>(offset) | controls);
+        }
     }
 
     pub fn unmask_events(self, events: u32) {

@@ -4,7 +4,8 @@ use std::ffi::CStr;
 
 use super::binary::fill_callback;
 use super::cpu::Cpu;
-use super::{with_cpu, with_machine};
+use super::{energy, trace, with_cpu, with_machine};
+use crate::model::trace::Event;
 use crate::model::{Branch, BranchKind, Tick};
 
 /// A tick that has begun. A fault or a VM exit abandons it, so it counts for nothing.
@@ -17,7 +18,7 @@ pub struct Step {
 }
 
 pub fn install() {
-    let hooks: [(&CStr, *const ()); 11] = [
+    let hooks: [(&CStr, *const ()); 13] = [
         (c"_Z25bx_instr_before_executionjP15bxInstruction_c", before_execution as _),
         (c"_Z24bx_instr_after_executionjP15bxInstruction_c", after_execution as _),
         (c"_Z25bx_instr_repeat_iterationjP15bxInstruction_c", repeat_iteration as _),
@@ -29,6 +30,8 @@ pub fn install() {
         (c"_Z19bx_instr_lin_accessjmmjjj", memory_access as _),
         (c"_Z16bx_instr_clflushjmm", flush_line as _),
         (c"_Z12bx_instr_hltj", halt as _),
+        (c"_Z14bx_instr_mwaitjmjj", halt as _),
+        (c"_Z18bx_instr_tlb_cntrljjm", change_translation as _),
     ];
     for (symbol, hook) in hooks {
         // SAFETY: each hook's parameters begin as its mangled name says.
@@ -50,7 +53,7 @@ impl Step {
 }
 
 extern "C" fn before_execution(id: u32) {
-    with_machine(|machine| {
+    let tracing = with_machine(|machine| {
         if let Some(profile) = &mut machine.profile {
             profile.count(Cpu::from_id(id));
         }
@@ -59,7 +62,11 @@ extern "C" fn before_execution(id: u32) {
             state.pmu.take_branch(&arrival(Cpu::from_id(id), BranchKind::Far, from, false));
         }
         state.step = state.pmu.is_active().then(|| Step::begin(Cpu::from_id(id)));
+        state.tracer.is_on()
     });
+    if tracing {
+        trace::keep_time(Cpu::from_id(id));
+    }
 }
 
 /// The branch by which the CPU came to where it is.
@@ -166,8 +173,20 @@ extern "C" fn flush_line(id: u32, linear: u64, physical: u64) {
     });
 }
 
-/// A halted CPU has no ticks for a PMI to skid over.
+/// `cause` is one of Bochs's `BX_INSTR_*`.
+extern "C" fn change_translation(id: u32, cause: u32) {
+    const MOV_TO_CR3: u32 = 11;
+    const TASK_SWITCH: u32 = 13;
+    if matches!(cause, MOV_TO_CR3 | TASK_SWITCH) {
+        let cpu = Cpu::from_id(id);
+        energy::charge(cpu);
+        trace::observe(cpu, Event::Cr3Write);
+    }
+}
+
 extern "C" fn halt(id: u32) {
+    trace::observe(Cpu::from_id(id), Event::Sleep);
+    // A halted CPU has no ticks for a PMI to skid over.
     if with_cpu(id, |state| state.pmu.take_pmi_in_flight()) {
         Cpu::from_id(id).signal_pmi();
     }

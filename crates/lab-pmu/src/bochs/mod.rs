@@ -2,16 +2,19 @@
 //!
 //! Bochs simulates all its CPUs on one thread, so the hooks never run concurrently. It leaves them
 //! by `longjmp` on faults and VM exits, and it re-enters them: no hook may hold a borrow, a lock or
-//! a value with a destructor across a call into Bochs.
+//! a value with a destructor across a call into Bochs that could do either.
 
 mod binary;
 mod cpu;
+mod energy;
 mod execution;
+mod memory;
 mod platform;
 mod probe;
 mod profile;
 mod registers;
 mod shortcuts;
+mod trace;
 mod vmx;
 
 use std::cell::UnsafeCell;
@@ -19,11 +22,16 @@ use std::env;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use crate::model::{BranchPredictor, Cache, Pmu, Shape};
+use crate::model::trace::Tracer;
+use crate::model::{BranchPredictor, Cache, FeedbackCounter, Ledger, Pmu, Rapl, Shape, Stay};
 
 /// What this library adds to one CPU.
 struct CpuState {
     pmu: Pmu,
+    tracer: Tracer,
+    aperf: FeedbackCounter,
+    mperf: FeedbackCounter,
+    stay: Stay,
     /// By physical address.
     data_cache: Cache,
     /// By linear address, which is all that Bochs tells of a fetch.
@@ -44,6 +52,8 @@ struct Machine {
     shape: Shape,
     skid: u32,
     cpus: Vec<CpuState>,
+    rapl: Rapl,
+    ledger: Ledger,
     /// How many turns in a row found every CPU halted.
     idle_turns: usize,
     /// The open window of instruction counts.
@@ -62,6 +72,10 @@ impl Machine {
     fn add_cpu(&mut self) {
         self.cpus.push(CpuState {
             pmu: Pmu::new(self.shape, self.skid),
+            tracer: Tracer::default(),
+            aperf: FeedbackCounter::default(),
+            mperf: FeedbackCounter::default(),
+            stay: Stay::default(),
             data_cache: Cache::default(),
             code_cache: Cache::default(),
             predictor: BranchPredictor::default(),
@@ -84,11 +98,13 @@ static MACHINE: SimulationThreadOnly = SimulationThreadOnly(UnsafeCell::new(Mach
     shape: Shape::SKYLAKE,
     skid: 0,
     cpus: Vec::new(),
+    rapl: Rapl::RESET,
+    ledger: Ledger::EMPTY,
     idle_turns: 0,
     profile: None,
 }));
 
-/// Runs `work`, which must not call into Bochs, on the machine's state.
+/// Runs `work`, which must not call into Bochs but for [`memory::Dma`], on the machine's state.
 #[inline]
 fn with_machine<T>(work: impl FnOnce(&mut Machine) -> T) -> T {
     // SAFETY: there is one thread, and no `work` reaches a hook, so this is the only reference.
@@ -122,6 +138,7 @@ extern "C" fn attach() {
         machine.skid = setting("LAB_PMU_SKID", 0);
     });
     cpu::resolve();
+    memory::resolve();
     execution::install();
     platform::install();
     probe::install();

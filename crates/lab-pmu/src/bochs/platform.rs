@@ -5,6 +5,7 @@ use x86::msr;
 use super::binary::Function;
 use super::cpu::Cpu;
 use super::with_machine;
+use crate::model::{clock, trace};
 
 type Leaf = [u32; 4];
 const EAX: usize = 0;
@@ -25,6 +26,8 @@ extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: 
     const DEBUG_STORE_EDX: u32 = 1 << 21;
     const HYPERVISOR: u32 = 1 << 31;
     const ERMS: u32 = 1 << 9;
+    const PROCESSOR_TRACE: u32 = 1 << 25;
+    const APERF_AND_MPERF: u32 = 1 << 0;
     const CORES_FIELD_SHIFT: u32 = 26;
 
     GET_CPUID_LEAF.original()(model, function, index, leaf);
@@ -47,14 +50,16 @@ extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: 
             leaf[EAX] =
                 leaf[EAX] & ((1 << CORES_FIELD_SHIFT) - 1) | (cores - 1) << CORES_FIELD_SHIFT;
         }
+        (6, _) => leaf[ECX] |= APERF_AND_MPERF,
         // Bochs steps `rep movsb` by the byte, so software must not prefer it.
-        (7, 0) => leaf[EBX] &= !ERMS,
+        (7, 0) => leaf[EBX] = leaf[EBX] & !ERMS | PROCESSOR_TRACE,
         (0xa, _) => *leaf = with_machine(|machine| machine.shape).cpuid_leaf(),
         // The size of the compacted XSAVE area. Linux turns XSAVE off over Bochs's wrong one.
         (0xd, 1) => leaf[EBX] = 2432,
-        // 25 MHz times 140. Told the crystal, Linux trusts 3.5 GHz and does not calibrate the TSC
-        // against the legacy timers, which run at another pace.
-        (0x15, _) => *leaf = [1, 140, 25_000_000, 0],
+        (0x14, _) => *leaf = trace::cpuid_leaf(index),
+        // Told the crystal, Linux trusts 3.5 GHz and does not calibrate the TSC against the legacy
+        // timers, which run at another pace.
+        (0x15, _) => *leaf = clock::CPUID_LEAF,
         _ => {}
     }
 }
@@ -68,6 +73,13 @@ pub fn constant_msr(number: u32) -> Option<u64> {
         msr::IA32_MISC_ENABLE => Some(FAST_STRINGS | PERFMON_AVAILABLE | BTS_AND_PEBS_UNAVAILABLE),
         // Linux distrusts the TSC deadline timer under older microcode.
         msr::IA32_BIOS_SIGN_ID => Some(0x0200_7006 << 32),
+        msr::MSR_PLATFORM_INFO => Some(clock::PLATFORM_INFO),
         _ => None,
     }
+}
+
+/// The bits to add to an MSR that Bochs has.
+pub fn missing_bits(number: u32) -> u64 {
+    const TRACE_IN_VMX_OPERATION: u64 = 1 << 14;
+    if number == msr::IA32_VMX_MISC { TRACE_IN_VMX_OPERATION } else { 0 }
 }

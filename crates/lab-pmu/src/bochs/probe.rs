@@ -1,10 +1,14 @@
 //! The emulator's end of [`lab_probe`].
 
-use lab_probe::{ADDRESS, ALL_EXITS, CLOSE_PROFILE, MSR_ACCESSES, OPEN_PROFILE};
+use lab_probe::{
+    ADDRESS, ALL_EXITS, APPROACH_WRAP, CLOSE_PROFILE, MSR_ACCESSES, OPEN_ACCOUNT, OPEN_PROFILE,
+    READ_ACCOUNT,
+};
 
 use super::binary::fill_callback;
 use super::cpu::Cpu;
-use super::{CpuState, Machine, profile, with_machine};
+use super::profile::Profile;
+use super::{CpuState, energy, with_machine};
 
 pub fn install() {
     // SAFETY: the hook's parameters are as the mangled name says.
@@ -14,18 +18,26 @@ pub fn install() {
 extern "C" fn prefetch(id: u32, _hint: u32, _segment: u32, address: u64) {
     if address == ADDRESS {
         let cpu = Cpu::from_id(id);
-        cpu.set_edx_eax(with_machine(|machine| answer(machine, cpu.ecx())));
+        cpu.set_edx_eax(answer(cpu));
     }
 }
 
-fn answer(machine: &mut Machine, request: u32) -> u64 {
-    let total = |count: &dyn Fn(&CpuState) -> u64| machine.cpus.iter().map(count).sum();
-    match request {
-        ALL_EXITS => return total(&|cpu| cpu.exits.iter().sum()),
-        MSR_ACCESSES => return total(&|cpu| cpu.msr_accesses),
-        OPEN_PROFILE => machine.profile = profile::Profile::open(),
-        CLOSE_PROFILE => machine.profile.take().into_iter().for_each(profile::Profile::close),
-        reason => return total(&|cpu| cpu.exits.get(reason as usize).copied().unwrap_or(0)),
+fn answer(cpu: Cpu) -> u64 {
+    match cpu.ecx() {
+        ALL_EXITS => return total(|state| state.exits.iter().sum()),
+        MSR_ACCESSES => return total(|state| state.msr_accesses),
+        OPEN_PROFILE => with_machine(|machine| machine.profile = Profile::open()),
+        CLOSE_PROFILE => {
+            with_machine(|machine| machine.profile.take()).into_iter().for_each(Profile::close)
+        }
+        OPEN_ACCOUNT => energy::open_account(cpu),
+        READ_ACCOUNT => return energy::read_account(cpu),
+        APPROACH_WRAP => energy::approach_wrap(cpu),
+        reason => return total(|state| state.exits.get(reason as usize).copied().unwrap_or(0)),
     }
     0
+}
+
+fn total(count: impl Fn(&CpuState) -> u64) -> u64 {
+    with_machine(|machine| machine.cpus.iter().map(count).sum())
 }

@@ -3,13 +3,15 @@
 //! Bochs calls the two MSR methods after its privilege and MSR-bitmap checks, and for the VMCS's
 //! MSR lists.
 
+use x86::msr;
 use x86::vmx::vmcs::control::{PRIMARY_PROCBASED_EXEC_CONTROLS, PrimaryControls};
 
 use super::binary::Function;
 use super::cpu::Cpu;
 use super::execution::Step;
-use super::{platform, with_cpu};
-use crate::model::Register;
+use super::{energy, platform, trace, with_cpu};
+use crate::model::trace::Register as TraceRegister;
+use crate::model::{GeneralProtection, Rapl, Register};
 
 // SAFETY: the signature is that of the mangled name, with `this` first.
 static RDMSR: Function<extern "C" fn(Cpu, u32, &mut u64) -> bool> =
@@ -32,7 +34,7 @@ pub fn install() {
 fn access(cpu: Cpu, number: u32) -> Option<Register> {
     let register = Register::from_msr(number);
     if register.is_some_and(|register| register != Register::DebugCtl)
-        || number == x86::msr::IA32_X2APIC_LVT_PMI
+        || number == msr::IA32_X2APIC_LVT_PMI
     {
         with_cpu(cpu.id(), |state| state.msr_accesses += 1);
     }
@@ -40,26 +42,59 @@ fn access(cpu: Cpu, number: u32) -> Option<Register> {
 }
 
 extern "C" fn rdmsr(cpu: Cpu, number: u32, value: &mut u64) -> bool {
-    if let Some(register) = access(cpu, number) {
-        with_cpu(cpu.id(), |state| state.pmu.read(register)).map(|read| *value = read).is_ok()
-    } else if let Some(read) = platform::constant_msr(number) {
-        *value = read;
-        true
-    } else {
-        RDMSR.original()(cpu, number, value)
+    if let Some(outcome) = read(cpu, number) {
+        return outcome.map(|read| *value = read).is_ok();
+    }
+    let exists = RDMSR.original()(cpu, number, value);
+    *value |= platform::missing_bits(number);
+    exists
+}
+
+extern "C" fn wrmsr(cpu: Cpu, number: u32, value: u64) -> bool {
+    match write(cpu, number, value) {
+        Some(outcome) => outcome.is_ok(),
+        None => WRMSR.original()(cpu, number, value),
     }
 }
 
-/// A write takes effect within its own tick: the WRMSR that starts a counter is counted, and the one
-/// that stops it is not.
-extern "C" fn wrmsr(cpu: Cpu, number: u32, value: u64) -> bool {
-    let Some(register) = access(cpu, number) else {
-        return WRMSR.original()(cpu, number, value);
-    };
-    with_cpu(cpu.id(), |state| {
-        state.step.get_or_insert_with(|| Step::begin(cpu));
-        state.pmu.write(register, value).is_ok()
-    })
+/// Reads an MSR, unless it is left to Bochs.
+fn read(cpu: Cpu, number: u32) -> Option<Result<u64, GeneralProtection>> {
+    if let Some(register) = access(cpu, number) {
+        return Some(with_cpu(cpu.id(), |state| state.pmu.read(register)));
+    }
+    if let Some(register) = TraceRegister::from_msr(number) {
+        return Some(with_cpu(cpu.id(), |state| state.tracer.read(register)));
+    }
+    Some(Ok(match number {
+        msr::IA32_APERF => with_cpu(cpu.id(), |state| state.aperf.read(cpu.executed())),
+        msr::IA32_MPERF => with_cpu(cpu.id(), |state| state.mperf.read(cpu.executed())),
+        msr::MSR_RAPL_POWER_UNIT => Rapl::UNITS,
+        msr::MSR_PKG_ENERGY_STATUS => energy::status(cpu),
+        _ => platform::constant_msr(number)?,
+    }))
+}
+
+/// Writes an MSR, unless it is left to Bochs. A write takes effect within its own tick: the WRMSR
+/// that starts a counter is counted, and the one that stops it is not.
+fn write(cpu: Cpu, number: u32, value: u64) -> Option<Result<(), GeneralProtection>> {
+    if let Some(register) = access(cpu, number) {
+        return Some(with_cpu(cpu.id(), |state| {
+            state.step.get_or_insert_with(|| Step::begin(cpu));
+            state.pmu.write(register, value)
+        }));
+    }
+    if let Some(register) = TraceRegister::from_msr(number) {
+        return Some(trace::write(cpu, register, value));
+    }
+    match number {
+        msr::IA32_APERF => with_cpu(cpu.id(), |state| state.aperf.write(value, cpu.executed())),
+        msr::IA32_MPERF => with_cpu(cpu.id(), |state| state.mperf.write(value, cpu.executed())),
+        msr::MSR_RAPL_POWER_UNIT | msr::MSR_PKG_ENERGY_STATUS | msr::MSR_PLATFORM_INFO => {
+            return Some(Err(GeneralProtection));
+        }
+        _ => return None,
+    }
+    Some(Ok(()))
 }
 
 extern "C" fn rdpmc(cpu: Cpu) {

@@ -1,12 +1,16 @@
-//! The parts of VM entry and exit that Bochs leaves out, and a count of the exits.
+//! The parts of VM entry and exit that Bochs leaves out, what PT and the ledger see of them,
+//! and a count of the exits.
 
-use x86::vmx::vmcs::control::{self, EntryControls, ExitControls, PinbasedControls};
+use x86::vmx::vmcs::control::{
+    self, EntryControls, ExitControls, PinbasedControls, SecondaryControls,
+};
 use x86::vmx::vmcs::{guest, host};
 
 use super::binary::{Function, fill_callback};
 use super::cpu::{Cpu, EXTERNAL_INTERRUPTS, NMI, VIRTUAL_NMI};
-use super::{die, with_cpu};
+use super::{die, energy, trace, with_cpu};
 use crate::model::Register;
+use crate::model::trace::Event;
 
 /// More than the highest basic exit reason.
 pub const EXIT_REASONS: usize = 128;
@@ -17,12 +21,42 @@ static INJECT_EVENTS: Function<extern "C" fn(Cpu)> =
 // SAFETY: as above.
 static LOAD_HOST_STATE: Function<extern "C" fn(Cpu)> =
     unsafe { Function::new(c"_ZN8BX_CPU_C19VMexitLoadHostStateEv") };
+// SAFETY: as above.
+static INIT_CAPABILITIES: Function<extern "C" fn(Cpu)> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C21init_vmx_capabilitiesEv") };
+// SAFETY: as above.
+static VMPTRLD: Function<extern "C" fn(Cpu, *const ())> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C7VMPTRLDEP15bxInstruction_c") };
 
 pub fn install() {
+    INIT_CAPABILITIES.detour(init_capabilities);
+    VMPTRLD.detour(load_vmcs);
     INJECT_EVENTS.detour(finish_entry);
     LOAD_HOST_STATE.detour(load_host_state);
     // SAFETY: the hook's parameters begin as the mangled name says.
-    unsafe { fill_callback(c"_Z15bx_instr_vmexitjjm", count_exit as _) };
+    unsafe { fill_callback(c"_Z15bx_instr_vmexitjjm", begin_exit as _) };
+}
+
+extern "C" fn init_capabilities(cpu: Cpu) {
+    INIT_CAPABILITIES.original()(cpu);
+    cpu.allow_controls(
+        SecondaryControls::CONCEAL_VMX_FROM_PT,
+        ExitControls::CONCEAL_VMX_FROM_PT,
+        EntryControls::CONCEAL_VMX_FROM_PT,
+    );
+}
+
+extern "C" fn load_vmcs(cpu: Cpu, instruction: *const ()) {
+    VMPTRLD.original()(cpu, instruction);
+    if cpu.vmx_succeeded() {
+        trace::observe(cpu, Event::VmcsLoad);
+    }
+}
+
+/// The CPU has just changed sides.
+fn report_transition(cpu: Cpu, concealed: bool) {
+    energy::charge(cpu);
+    trace::observe(cpu, Event::VmxTransition { concealed });
 }
 
 /// Hardware fails the VM entry on a reserved bit. It is too late for that here, and no correct
@@ -64,6 +98,7 @@ extern "C" fn finish_entry(cpu: Cpu) {
         cpu.unmask_events(EXTERNAL_INTERRUPTS);
     }
 
+    report_transition(cpu, controls.contains(EntryControls::CONCEAL_VMX_FROM_PT));
     INJECT_EVENTS.original()(cpu);
 }
 
@@ -83,8 +118,11 @@ extern "C" fn load_host_state(cpu: Cpu) {
         load(cpu, Register::GlobalCtrl, cpu.vmread64(host::IA32_PERF_GLOBAL_CTRL_FULL));
     }
     LOAD_HOST_STATE.original()(cpu);
+    report_transition(cpu, controls.contains(ExitControls::CONCEAL_VMX_FROM_PT));
 }
 
-extern "C" fn count_exit(id: u32, reason: u32) {
+extern "C" fn begin_exit(id: u32, reason: u32) {
+    // A guest that this exit wakes must give its TSC before the PIP, while it is still the guest.
+    trace::observe(Cpu::from_id(id), Event::Time);
     with_cpu(id, |state| state.exits[(reason & 0xffff) as usize] += 1);
 }

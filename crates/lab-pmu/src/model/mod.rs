@@ -1,22 +1,30 @@
-//! Architectural performance monitoring, versions 4 and 5.
+//! Architectural performance monitoring, versions 4 and 5, and beside it RAPL and Intel PT.
 //!
 //! The model is strict, because a lenient one would hide a hypervisor's bugs: reserved bits,
 //! read-only registers and absent counters all raise #GP. It has no PEBS, and
 //! each CPU is alone on its core, so AnyThread changes nothing.
 
+pub mod clock;
 mod counter;
 mod event;
+mod feedback;
 mod lbr;
+mod ledger;
 mod microarchitecture;
+mod rapl;
 mod register;
 mod shape;
 #[cfg(test)]
 mod tests;
+pub mod trace;
 
 use counter::{COUNTER_MASK, Counter, Program};
 pub use event::Tick;
+pub use feedback::FeedbackCounter;
 pub use lbr::{Branch, BranchKind, LbrRegister};
+pub use ledger::{AddressSpace, Ledger, Stay};
 pub use microarchitecture::{BranchPredictor, Cache, CacheLevel};
+pub use rapl::{Activity, Rapl};
 pub use register::Register;
 use shape::FIXED_BASE;
 pub use shape::Shape;
@@ -24,10 +32,11 @@ pub use shape::Shape;
 const MAX_GENERAL: usize = 8;
 const MAX_FIXED: usize = 4;
 
-/// LBR_Frz, CTR_Frz, Ovf_Uncore and OvfBuf: status flags that software may set.
-const SETTABLE_FLAGS: u64 = LBR_FROZEN | COUNTERS_FROZEN | 1 << 61 | 1 << 62;
+/// Trace_ToPA_PMI, LBR_Frz, CTR_Frz, Ovf_Uncore and OvfBuf: status flags that software may set.
+const SETTABLE_FLAGS: u64 = TRACE_REGION_FULL | LBR_FROZEN | COUNTERS_FROZEN | 1 << 61 | 1 << 62;
 /// CondChgd, which software may only clear.
 const CONDITION_CHANGED: u64 = 1 << 63;
+const TRACE_REGION_FULL: u64 = 1 << 55;
 const LBR_FROZEN: u64 = 1 << 58;
 const COUNTERS_FROZEN: u64 = 1 << 59;
 
@@ -101,6 +110,12 @@ impl Pmu {
         if self.records_branches() {
             self.lbr.record(branch);
         }
+    }
+
+    /// Starts the PMI of a ToPA region, which skids and freezes as that of a counter does.
+    pub fn request_trace_pmi(&mut self) {
+        self.global_status |= TRACE_REGION_FULL;
+        self.request_pmi();
     }
 
     /// From version 4 on, a freeze is a bit of the status, and leaves the controls as they are.

@@ -211,3 +211,13 @@ fn lbr_faults_on_reserved_bits_and_addresses_that_are_not_canonical() {
         assert_eq!(pmu.write(Lbr(register), value), Err(GeneralProtection), "{register:?}");
     }
 }
+
+#[test]
+fn full_trace_region_interrupts_with_its_own_status_bit() {
+    let mut pmu = Pmu::new(Shape::SKYLAKE, 0);
+    pmu.request_trace_pmi();
+    assert!(pmu.is_active() && pmu.tick(&user_branch()));
+    assert_eq!(pmu.read(GlobalStatus), Ok(1 << 55));
+    pmu.write(GlobalStatusReset, 1 << 55).unwrap();
+    assert_eq!(pmu.read(GlobalStatus), Ok(0));
+}

@@ -17,11 +17,14 @@ const CONFIG: &str = include_str!("../../host/kernel.config");
 const CHECKS: &str = include_str!("../../host/kernel-checks.config");
 const LENDING_PATCH: &str = "kernel-shim/patches/perf-lend.patch";
 const LINES_IN_A_FULL_BUILD: u64 = 1500;
-const MODULES: [&str; 4] = [
+const MODULES: [&str; 7] = [
     "virt/lib/irqbypass.ko",
     "arch/x86/kvm/kvm.ko",
     "arch/x86/kvm/kvm-intel.ko",
     "arch/x86/kvm/kvm-amd.ko",
+    "arch/x86/platform/intel/iosf_mbi.ko",
+    "drivers/powercap/intel_rapl_common.ko",
+    "drivers/powercap/intel_rapl_msr.ko",
 ];
 
 /// Whether a kernel has the patch by which perf lends the PMU. The same modules fit either way.
@@ -68,7 +71,8 @@ impl Kernel {
             config,
         };
         let patch = workspace().join(LENDING_PATCH);
-        let product = cache::product("kernel", &tree.key.clone().files(&patch)?, |product| {
+        let key = MODULES.iter().fold(tree.key.clone(), Key::text).files(&patch)?;
+        let product = cache::product("kernel", &key, |product| {
             tree.bring_up_to_date()?;
             let step = Step::begin("Linking Linux with and without the lending patch");
             tree.link(&step, &product.join(Lending::Without.folder()))?;

@@ -28,7 +28,6 @@ read -r _ <&6
 
 /lab/run/stress "$1" stay-masked > /dev/null &
 intruder=$!
-# Without its thread for BPF events, with which perf 6.1 sometimes crashes as it exits.
 perf record --quiet --no-buildid --no-bpf-event -o perf.data -a -e cycles -F 1000 -- \
 	sh -c 'echo >&3; echo >&5; ./branch_loop 12000000 10000 > host; cat <&4; cat <&6'
 kill $intruder

@@ -44,3 +44,10 @@ fn host_that_hangs_fails_the_run() {
     assert!(failure_of("halt -f", Config::default().timeout).contains("the lab's host hangs"));
     assert!(failure_of("sleep 1000", Duration::from_secs(2)).contains("still runs after 2 s"));
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn vector_registers_survive_context_switches_and_signals_on_the_host_and_in_a_guest() {
+    let both = Intel.succeed("./keep_vectors && vmm -- ./keep_vectors");
+    assert_eq!(both.figures("changed"), [0; 4]);
+}

@@ -11,6 +11,7 @@ mod console;
 mod devices;
 mod doctor;
 mod embedding;
+mod energy;
 mod harness;
 mod lab_energy;
 mod lab_itself;

@@ -78,7 +78,7 @@ fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
 #[ignore = "needs the lab"]
 fn timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr() {
     let guest = in_cloud_guest(
-        "--disk /tmp/disk --profile /tmp/disk.profile,period=1000000",
+        "--disk /tmp/disk --profile /tmp/disk.profile",
         "grep -w _text /proc/kallsyms; dd if=/dev/vda of=/dev/null bs=4k iflag=direct status=none",
     );
     let report = Amd.succeed(&format!(
@@ -122,14 +122,14 @@ fn api_starts_and_stops_profiles_of_a_guest_without_and_then_with_the_agent() {
                vmm-passthrough --api-socket api.sock --kernel /lab/run/vmlinux --initramfs /lab/run/shell.cpio --cmdline quiet < input > console & vmm=$!
                step() { echo "$2; echo done \$((0 + $1))" >&8; wait_for grep "done $1" console; }
                profile() {
-                   api PUT vm.profile-start "{\"destination_url\": \"file://$2\", \"period\": 1000000}"
+                   api PUT vm.profile-start "{\"destination_url\": \"file://$2\"}"
                    api PUT vm.profile-start '{"destination_url": "file://other"}'
                    step $1 "$3; /lab/run/split_time 100000000; sleep 0.3"; api PUT vm.profile-stop
                }
                step 1 true; api PUT vm.profile-stop; api PUT vm.profile-start '{"destination_url": "file://x", "period": 1}'
                profile 2 blind true; profile 3 named '/lab/bin/vmm-passthrough agent & sleep 3'
                api PUT vm.profile-start '{"destination_url": "file://named"}'
-               vmm-passthrough report --folded blind named | grep -E 'worker|0x40|do_syscall_64'"#,
+               vmm-passthrough report --folded blind named | grep -v '_.v.' | grep -E 'worker|;0x40|do_syscall_64'"#,
         )
     ));
     assert_eq!(session.figures("vm.profile-start"), [400, 200, 409, 200, 409, 500]);

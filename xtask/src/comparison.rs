@@ -33,7 +33,7 @@ impl HostCommand {
 }
 
 /// The files of benches/guests that guests use.
-const WORKLOADS: [&str; 9] = [
+const WORKLOADS: [&str; 10] = [
     "after_tick",
     "branch_loop",
     "call_tree",
@@ -43,6 +43,7 @@ const WORKLOADS: [&str; 9] = [
     "profile_call_graph",
     "profile_call_tree",
     "read_counter",
+    "split_time",
 ];
 
 /// Runs workloads, booting each lab machine when it is first needed.

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: the linters, the unit tests and the lab scenarios.
 
+use std::env;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -68,15 +69,18 @@ pub fn run(args: &Args) -> Result<()> {
         test.args(["test", "--workspace", "--no-fail-fast"]);
         test
     };
+    let mut wanted = vec!["--", "--include-ignored"];
+    if env::var_os("PT_RECORDINGS").is_none() {
+        eprintln!("Skipping the tests on a real PT recording: docs/pt.md says how to get one.");
+        wanted.extend(["--skip", "recorded::"]);
+    }
     if !args.full {
         eprintln!("Skipping the slow suites and the host with lockdep: --full runs them.");
-        return check(
-            test().args(["--", "--include-ignored", "--skip", "slow::"]).args(&args.filters),
-        );
+        return check(test().args(wanted).args(["--skip", "slow::"]).args(&args.filters));
     }
     build::kvm_selftests(&kernel)?;
     build::shim_modules(&Kernel::build_checked()?)?;
-    check(test().args(["--", "--include-ignored"]).args(&args.filters))?;
+    check(test().args(wanted).args(&args.filters))?;
 
     let filters =
         if args.filters.is_empty() { &SHIM_SCENARIOS.map(String::from)[..] } else { &args.filters };

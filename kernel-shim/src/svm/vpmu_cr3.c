@@ -11,7 +11,7 @@
 /* The intercept is set in vmcb01 only, and CR3 must be readable. */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
-	return !guest_can_use(vcpu, X86_FEATURE_SVM) && !(vcpu->arch.efer & EFER_SVME) &&
+	return !guest_cpuid_has(vcpu, X86_FEATURE_SVM) && !(vcpu->arch.efer & EFER_SVME) &&
 	       !is_guest_mode(vcpu) && !sev_es_guest(vcpu->kvm);
 }
 

@@ -12,7 +12,7 @@
 /* Nested VMX would copy the control into vmcs02. */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
-	return !guest_can_use(vcpu, X86_FEATURE_VMX) && !to_vmx(vcpu)->nested.vmxon;
+	return !guest_cpuid_has(vcpu, X86_FEATURE_VMX) && !to_vmx(vcpu)->nested.vmxon;
 }
 
 struct vpmu_trace *vpmu_prepare_trace(struct kvm_vcpu *vcpu)

@@ -30,6 +30,14 @@ pub const REQUESTS: u32 = 2000;
 /// In nginx's own cycles, so that the same requests give the same number of samples everywhere.
 const SERVER_PERIOD: u32 = 20_011;
 
+pub const OBSERVERS: [(&str, &str); 5] = [
+    ("none", ""),
+    ("profile, PMU", "--profile observed"),
+    ("profile, timer", "--profile observed --pmu mode=direct"),
+    ("energy, CR3", "--energy tracer=cr3"),
+    ("energy, PT", "--energy tracer=pt"),
+];
+
 pub const OURS: &str = "vmm-passthrough";
 pub const QEMU: &str = "QEMU microvm";
 
@@ -90,6 +98,8 @@ pub enum Group {
     Server,
     /// Booting, memory and the disk, beside QEMU's microvm machine
     Microvm,
+    /// What --profile and --energy cost a guest that computes
+    Observers,
 }
 
 fn mode_of(column: &str) -> &str {
@@ -200,6 +210,14 @@ impl Group {
                 });
                 [job("server", BARE, HostCommand::bare(&load))].into_iter().chain(guests).collect()
             }
+            Self::Observers => OBSERVERS
+                .map(|(column, options)| {
+                    // Long enough for one report of the guest's agent.
+                    let guest = site.in_guest(options, "./split_time 120000000");
+                    let text = format!("rm -rf observed; {}", guest.text);
+                    job("observers", column, HostCommand { text, ..guest })
+                })
+                .into(),
             Self::Microvm => [(OURS, "ours"), (QEMU, "qemu")]
                 .map(|(column, vmm)| {
                     job(

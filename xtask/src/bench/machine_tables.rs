@@ -1,6 +1,6 @@
-//! The tables of whole machines at work: a web server, and the VMM beside QEMU.
+//! The tables of whole machines at work: a web server, the VMM beside QEMU, and a guest that is observed.
 
-use super::jobs::{BARE, GUESTS, OURS, QEMU, REQUESTS};
+use super::jobs::{BARE, GUESTS, OBSERVERS, OURS, QEMU, REQUESTS};
 use super::results::Results;
 use super::table::Table;
 
@@ -12,7 +12,7 @@ pub const TRANSFERS: [(&str, &str); 4] = [
 ];
 
 pub fn all(results: &Results) -> Vec<Table> {
-    server(results).into_iter().chain([microvm(results)]).collect()
+    server(results).into_iter().chain([microvm(results), observers(results)]).collect()
 }
 
 /// The share of its requests that a server loses to profiling, in percent.
@@ -52,5 +52,18 @@ fn microvm(results: &Results) -> Table {
             Some(1e3 * get(column, label, "bytes")? / get(column, label, "ticks")?)
         });
     }
+    table
+}
+
+/// In percent.
+pub fn slowdown(results: &Results, column: &str) -> Option<f64> {
+    let ticks = |column| results.get("observers", column, "", "ticks");
+    Some(100.0 * (ticks(column)? / ticks("none")? - 1.0))
+}
+
+fn observers(results: &Results) -> Table {
+    let [_, columns @ ..] = OBSERVERS.map(|(column, _)| column);
+    let mut table = Table::new("observers", "A computing guest's slowdown, in percent", &columns);
+    table.add_row("at their defaults", 3, |column| slowdown(results, column));
     table
 }

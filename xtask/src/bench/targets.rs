@@ -1,7 +1,7 @@
 //! The figures that the project holds itself to in the lab.
 
 use super::jobs::{BARE, FREQUENCIES, GUESTS, LARGE_SAMPLES, OURS, QEMU, STOCK, STOCK_OFF, Scale};
-use super::machine_tables::{TRANSFERS, own_mebibytes, server_overhead};
+use super::machine_tables::{TRANSFERS, own_mebibytes, server_overhead, slowdown};
 use super::results::Results;
 use super::table::Table;
 use super::tables::{TRUE_SHARES, against_bare, per_pmi};
@@ -84,6 +84,11 @@ pub fn table(results: &Results, scale: Scale) -> Table {
         "points that profiling nginx costs direct beyond the bare host",
         overheads.map(|(direct, bare)| direct - bare),
         0.5,
+    );
+    add(
+        "percent that --profile slows a guest, with the PMU",
+        slowdown(results, "profile, PMU"),
+        0.4,
     );
     let against_qemu = |label, name| {
         Some(

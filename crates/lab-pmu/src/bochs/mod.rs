@@ -16,6 +16,7 @@ mod registers;
 mod shortcuts;
 mod trace;
 mod vmx;
+mod xsave;
 
 use std::cell::UnsafeCell;
 use std::env;
@@ -145,6 +146,7 @@ extern "C" fn attach() {
     registers::install();
     shortcuts::install();
     vmx::install();
+    xsave::install();
 }
 
 #[used]

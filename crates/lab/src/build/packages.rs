@@ -21,6 +21,8 @@ const PACKAGES: &[&str] = &[
     "bochs", "bochs-term", "bochsbios", "vgabios", "qemu-system-x86", "isolinux", "syslinux-common", "xorriso",
     // The host's user space
     "busybox-static", "curl", "linux-perf", "rr", "wrk",
+    // The oracle of the PT decoder's tests
+    "libipt-dev",
     // Debian systems for the slow suites
     "genext2fs", "mmdebstrap", "uidmap",
     // Building and checking the kernel and the shim

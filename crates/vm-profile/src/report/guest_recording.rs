@@ -58,7 +58,7 @@ fn addresses(sample: &SampleRecord) -> (Vec<u64>, Vec<u64>) {
     (all, user)
 }
 
-/// Returns the host's times of its first and last samples, or all time if they cannot be told.
+/// Returns the host's times of its first and last records, or all time if they cannot be told.
 pub fn merge(
     path: &Path,
     tsc_khz: u32,
@@ -98,6 +98,12 @@ pub fn merge(
                 break;
             }
         };
+        // Not only samples: a guest that mostly waits for the host has few. Perf makes some records up,
+        // and those have no time.
+        if let Some(time) = record.timestamp().filter(|&time| time != 0) {
+            times =
+                Some(times.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
+        }
         match record.parse() {
             Ok(EventRecord::Sample(sample)) if attr_index == index => {
                 let process = processes.get(sample.pid.unwrap_or(0).cast_unsigned());
@@ -108,12 +114,6 @@ pub fn merge(
                     * u128::from(tsc_khz)
                     / u128::from(rate);
                 tally.add(symbols.label(&process), frames, cycles.try_into().unwrap_or(u64::MAX));
-                if let Some(time) = sample.timestamp {
-                    times =
-                        Some(times.map_or((time, time), |(first, last)| {
-                            (first.min(time), last.max(time))
-                        }));
-                }
             }
             Ok(EventRecord::Lost(lost)) => lost_records = lost_records.saturating_add(lost.count),
             Ok(EventRecord::Raw(raw)) if raw.record_type == RecordType::LOST_SAMPLES => {

@@ -137,6 +137,71 @@ paths:
         "404": {$ref: "#/components/responses/NoVm"}
         "405": {$ref: "#/components/responses/WrongState"}
         "409": {$ref: "#/components/responses/Refused"}
+  /api/v1/vm.profile-start:
+    put:
+      operationId: startProfile
+      summary: Begin a profile of the guest, KVM and the VMM
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Profile"}
+      responses:
+        "200":
+          description: How it is being taken
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/ProfileBegun"}
+        "400": {$ref: "#/components/responses/BadRequest"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.profile-stop:
+    put:
+      operationId: stopProfile
+      summary: End it
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.energy-start:
+    put:
+      operationId: startEnergy
+      summary: Begin to measure energy
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Energy"}
+      responses:
+        "200": {$ref: "#/components/responses/EnergyTotals"}
+        "400": {$ref: "#/components/responses/BadRequest"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.energy-stop:
+    put:
+      operationId: stopEnergy
+      summary: End that, and give the final totals
+      responses:
+        "200": {$ref: "#/components/responses/EnergyTotals"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.energy:
+    get:
+      operationId: energy
+      summary: The totals of the slots that are settled
+      responses:
+        "200": {$ref: "#/components/responses/EnergyTotals"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
   /metrics:
     get:
       operationId: metrics
@@ -154,6 +219,11 @@ components:
   responses:
     Done:
       description: Done
+    EnergyTotals:
+      description: Since the measurement began
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/EnergyTotals"}
     BadRequest:
       description: The body or the method is wrong
       content:
@@ -175,7 +245,7 @@ components:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
     Refused:
-      description: The host or the guest does not allow that mode
+      description: The host or the guest does not allow that mode, or a measurement is going on or is not
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
@@ -279,3 +349,51 @@ components:
       additionalProperties: false
       properties:
         mode: {$ref: "#/components/schemas/Mode"}
+    Delegation:
+      type: string
+      enum: [interpretation, full]
+    Profile:
+      type: object
+      required: [destination_url]
+      additionalProperties: false
+      properties:
+        destination_url: {type: string, example: "file:///tmp/vm.profile"}
+        period: {type: integer, format: int64, minimum: 50000, default: 5000000}
+        delegation: {$ref: "#/components/schemas/Delegation"}
+    ProfileBegun:
+      type: object
+      properties:
+        source: {type: string, enum: [pmu, timer]}
+        delegation: {$ref: "#/components/schemas/Delegation"}
+        notice: {type: string, nullable: true}
+    Energy:
+      type: object
+      additionalProperties: false
+      properties:
+        tracer: {type: string, enum: [auto, cr3, pt], default: auto}
+        out: {type: string, description: The path of a log}
+        interval_ms: {type: integer, minimum: 10, maximum: 3600000, default: 1000}
+        vm: {type: string}
+        idle_watts: {type: number, minimum: 0, maximum: 10000}
+        guest: {type: boolean, default: false, description: Whether the guest may read its total}
+    EnergyTotals:
+      type: object
+      properties:
+        vm: {type: string}
+        tracer: {type: string, enum: [cr3, pt]}
+        seconds: {type: number}
+        joules: {type: number, description: All that was measured}
+        microjoules: {type: integer, format: int64}
+        has_baseline: {type: boolean}
+        losses: {type: integer, description: "Runs that were dropped, or gaps in the trace"}
+        consumers:
+          type: array
+          items:
+            type: object
+            required: [kind, process, joules, microjoules]
+            properties:
+              kind: {type: string, enum: [process, address_space, others, host, idle, unknown]}
+              process: {type: string}
+              pid: {type: integer}
+              joules: {type: number}
+              microjoules: {type: integer, format: int64}

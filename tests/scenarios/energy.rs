@@ -34,7 +34,7 @@ fn counter_wraps_unnoticed_and_a_guest_with_no_agent_shows_by_address_space() {
     let host = Intel.succeed(
         r#"counter=/sys/class/powercap/intel-rapl:0/energy_uj; ./approach_wrap
            vmm-passthrough --kernel spin --serial null --energy out=/tmp/wrap,idle=10,interval=10ms &
-           ./put_first $! sh -c "until test -e /tmp/wrap; do usleep 1000; done
+           ./put_first $$ sh -c "until test -e /tmp/wrap; do usleep 1000; done
                                  echo counter=\$(cat $counter); usleep 20000; echo counter=\$(cat $counter); kill $!"
            wait; cat /tmp/wrap; rm /tmp/wrap"#,
     );

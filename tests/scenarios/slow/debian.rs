@@ -16,6 +16,7 @@ fn root_disk_boots_to_a_login_through_its_own_initramfs() {
     let steps = [
         r"'expect=login: ' $'send=root\r' 'expect=~# '",
         r"$'send=ls /sys/class/net; cat /sys/class/misc/hw_random/rng_current; findmnt /; poweroff\r'",
+        "expect=/dev/vda",
     ];
     let session = run_on(
         &mut Machine::boot(&config).unwrap(),

@@ -128,6 +128,9 @@ impl Recorder {
     }
 
     pub fn finish(&self) -> Result<(), Error> {
+        if self.files().since == u64::MAX {
+            self.add(&Record::Note("there are no samples, as the command never began".into()));
+        }
         self.add(&Record::End);
         self.flush();
         let action = format!("write all of the profile in {:?}", self.folder);

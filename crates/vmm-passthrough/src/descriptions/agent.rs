@@ -115,7 +115,9 @@ impl Background {
                     Err(RecvTimeoutError::Disconnected) => return io::Result::Ok(()),
                     order => order,
                 };
-                describer.catch_up()?;
+                if let Err(error) = describer.catch_up() {
+                    return describer.tell(vec![Update::Failed(error.to_string())]);
+                }
             }
         })?;
         Ok(orders)

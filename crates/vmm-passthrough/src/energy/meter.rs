@@ -170,7 +170,8 @@ impl Meter {
         })?;
 
         let mut names = lock(&self.names);
-        let due = if is_last {
+        let has_agent = self.devices.mailbox.is_some() || names.known_until > 0;
+        let due = if is_last || !has_agent {
             u64::MAX
         } else {
             names.known_until.max(nanoseconds.saturating_sub(PATIENCE))

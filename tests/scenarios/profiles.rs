@@ -14,27 +14,30 @@ fn cycles(report: &Outcome, parts: &[&str]) -> f64 {
 
 /// Two VMs at once: in one, two processes compute and exit; the other polls a port.
 fn two_vms(options: &str, wrapper: &str) -> String {
-    let vm = |name: &str, program: &str, arguments: &str| {
+    let vm = |name: &str, period: u32, program: &str, arguments: &str| {
         let options = options.replace("NAME", name);
         let wrapper = wrapper.replace("NAME", name);
         format!(
-            "vmm {options} --profile {name},period=200003 --copy /lab/run/{program} -- {wrapper} /lab/run/{program} {arguments}"
+            "vmm {options} --profile {name},period={period} --copy /lab/run/{program} -- {wrapper} /lab/run/{program} {arguments}"
         )
     };
     format!(
         "cd $(mktemp -d); {} & {} && wait $! && vmm-passthrough report --folded busy polling > folded &&
          grep -E 'worker|poll_the_port' folded && awk '/^busy/ {{ all += $NF }} END {{ print \"all=\" all }}' folded &&
          vmm-passthrough report --top 3 polling | tr ';' ,",
-        vm("busy", "split_time", "15000000 15000000"),
-        vm("polling", "poll_port", "6000"),
+        vm("busy", 200_003, "split_time", "15000000 15000000"),
+        // The port's emulation is a hundredth of an exit, and must not slip between the samples.
+        vm("polling", 50_021, "poll_port", "6000"),
     )
 }
 
 fn check_two_vms(report: &Outcome) {
+    // The rest is their start and the agent's, which weigh more in so short a run.
+    let of_workers = cycles(report, &["busy;worker"]);
+    assert!(of_workers > 0.9 * report.figure("all") as f64);
     for worker in [";worker1-", ";worker2-"] {
         for (function, truth) in [(";most ", 40.0), (";rest ", 10.0)] {
-            let share =
-                100.0 * cycles(report, &["busy;", worker, function]) / report.figure("all") as f64;
+            let share = 100.0 * cycles(report, &["busy;", worker, function]) / of_workers;
             assert!((share - truth).abs() <= 2.0, "{worker}{function}: {share}");
         }
     }
@@ -43,7 +46,7 @@ fn check_two_vms(report: &Outcome) {
     let behind_port = |part| cycles(report, &["polling;poll_port-", ";poll_the_port;", part]);
     assert!(
         behind_port("vmm_passthrough::devices::") > 0.0
-            && behind_port("vcpu_enter_guest_[k]") > 0.0
+            && behind_port("kvm_arch_vcpu_ioctl_run_[k]") > 0.0
     );
     let exits = report.stdout.lines().find(|line| line.contains("io_instruction")).unwrap();
     let count: u64 = exits.split_whitespace().next().unwrap().parse().unwrap();
@@ -55,7 +58,7 @@ fn check_two_vms(report: &Outcome) {
 fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
     let report = StockIntel.succeed(&two_vms("", ""));
     check_two_vms(&report);
-    assert!(report.stdout.contains("the PMU, every 200003 cycles"));
+    assert!(report.stdout.contains("the PMU, every 50021 cycles"));
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Joins the packet layer to the timeline.
 
+use crate::parse::{PIP_LENGTH, pip};
 use crate::skim::skim;
 use crate::stream::Consumer;
 use crate::timeline::Timeline;
-use crate::{Clocks, Counts, GuestClock, Packet, PacketDecoder, Run};
+use crate::{Clocks, Counts, GuestClock, Kind, Packet, PacketDecoder, Run};
 
 /// Turns the trace of one CPU or one thread into [`Run`]s. The [crate's page](crate) has an example.
 ///
@@ -76,9 +77,15 @@ impl<F: FnMut(Run)> Consumer for Feed<'_, F> {
 
     #[inline]
     fn skim(&mut self, bytes: &[u8], counts: &mut Counts) -> usize {
-        if self.timeline.awaits_mtc() {
-            return 0;
+        let mut used = 0;
+        while !self.timeline.awaits_mtc() {
+            used += skim(&bytes[used..], &mut self.timeline.stopwatch.ticks, counts);
+            // A guest that exits often has so many that each is worth keeping from the general parser.
+            let Some(packet) = pip(&bytes[used..]) else { break };
+            counts.record(Kind::Pip, 1);
+            self.timeline.apply(packet, &mut self.sink);
+            used += PIP_LENGTH;
         }
-        skim(bytes, &mut self.timeline.stopwatch.ticks, counts)
+        used
     }
 }

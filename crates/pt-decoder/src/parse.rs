@@ -8,6 +8,9 @@ pub const PAD: u8 = 0x00;
 /// The first byte of every packet whose opcode is longer than a byte.
 pub const ESCAPE: u8 = 0x02;
 pub const MTC: u8 = 0x59;
+/// After the escape.
+const PIP: u8 = 0x43;
+pub const PIP_LENGTH: usize = 8;
 
 /// A tenth byte would take a CYC's count past 64 bits.
 const LONGEST_CYC: usize = 9;
@@ -94,15 +97,20 @@ pub fn parse(bytes: &[u8], block: Block) -> Parsed {
     }
 }
 
+/// The PIP that `bytes` start with, if they do.
+#[inline]
+pub fn pip(bytes: &[u8]) -> Option<Packet> {
+    let packet @ [ESCAPE, PIP, ..] = *bytes.first_chunk::<PIP_LENGTH>()? else { return None };
+    let payload = u64::from_le_bytes(packet) >> 16;
+    Some(Packet::Pip { cr3: payload >> 1 << 5, non_root: payload & 1 != 0 })
+}
+
 #[inline]
 fn escaped(bytes: &[u8]) -> Parsed {
     let [_, opcode] = first(bytes)?;
     let six_byte_payload = || first(bytes).map(|word| u64::from_le_bytes(word) >> 16);
     let (kind, length) = match opcode {
-        0x43 => {
-            let payload = six_byte_payload()?;
-            return Ok((Packet::Pip { cr3: payload >> 1 << 5, non_root: payload & 1 != 0 }, 8));
-        }
+        PIP => return Ok((pip(bytes).ok_or(Stop::Incomplete)?, PIP_LENGTH)),
         0xc8 => {
             let [_, _, a, b, c, d, e] = first(bytes)?;
             return Ok((Packet::Vmcs(u64::from_le_bytes([a, b, c, d, e, 0, 0, 0]) << 12), 7));

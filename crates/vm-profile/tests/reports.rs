@@ -153,7 +153,7 @@ fn stored_profile_of_version_1_opens_whole() {
             .warnings()
             .any(|warning| warning.contains("truncated") || warning.contains("clock"))
     );
-    assert!(cycles(&folded, "vcpu_enter_guest") > 0 && cycles(&folded, "_[g]") > 0);
+    assert!(cycles(&folded, "kvm_arch_vcpu_ioctl_run") > 0 && cycles(&folded, "_[g]") > 0);
     assert!(table.contains("the guest's perf") && table.contains("io_instruction"));
 }
 

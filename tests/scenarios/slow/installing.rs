@@ -65,7 +65,8 @@ fn manuals_steps_on_debians_own_kernel_end_in_a_direct_profile() {
             "linux-source-6.12 is 6.12.999",
             "refused kernel/arch",
         ],
-        "{log}"
+        "{}",
+        &log[log.find("Setting up vpmu-shim-dkms").unwrap_or(0)..]
     );
 
     let config = Config {
@@ -114,7 +115,11 @@ fn cargo_installs_from_a_git_url() {
 fn cargo_installs_from_the_packaged_crates() {
     let root = TempDir::new().unwrap();
     let mut package = cargo();
-    package.args(["package", "--workspace", "--no-verify", "--allow-dirty", "--exclude-lockfile"]);
+    package.args(["package", "--no-verify", "--allow-dirty", "--exclude-lockfile"]);
+    let tree = capture(cargo().args(["tree", "--prefix=none", "-p", "vmm-passthrough"])).unwrap();
+    for own in tree.lines().filter(|line| line.contains(workspace().to_str().unwrap())) {
+        package.args(["-p", own.split(' ').next().unwrap()]);
+    }
     capture(package.arg("--target-dir").arg(root.path())).unwrap();
 
     let unpacked = |name: &str| root.path().join(format!("{name}-{}", env!("CARGO_PKG_VERSION")));

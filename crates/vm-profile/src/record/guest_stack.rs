@@ -133,9 +133,7 @@ mod tests {
                     0 => fastrand::Rng::with_seed(seed ^ address).u64(..),
                     1 => u64::MAX,
                     // A large page whose every frame leads on to the next.
-                    _ if reads.get() <= 4
-                        || address & !0xfff == registers.cr3 & 0xf_ffff_ffff_f000 =>
-                    {
+                    _ if [0, registers.cr3 & 0xf_ffff_ffff_f000].contains(&(address & !0xfff)) => {
                         0x81
                     }
                     _ => address + 16,

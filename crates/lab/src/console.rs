@@ -16,6 +16,9 @@ const SIGNS_OF_TROUBLE: [&str; 9] = [
     "blocked for more than",
 ];
 
+/// A distribution's kernel says this of Bochs's CPU as it boots.
+const NO_IBRS: &str = "RETBleed: WARNING: Spectre v2 mitigation";
+
 const LINES_SHOWN: usize = 120;
 
 pub struct Console {
@@ -37,6 +40,7 @@ impl Console {
     pub fn trouble(&self) -> Option<String> {
         let text = String::from_utf8_lossy(&self.text);
         text.lines()
+            .filter(|line| !line.contains(NO_IBRS))
             .find(|line| SIGNS_OF_TROUBLE.iter().any(|sign| line.contains(sign)))
             .map(printable)
     }

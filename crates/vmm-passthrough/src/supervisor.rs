@@ -27,6 +27,7 @@ use crate::terminal::Escape;
 use crate::{Config, Serial};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Who gets standard input.
@@ -134,6 +135,9 @@ impl<'a> Supervisor<'a> {
                 || machine.devices.console.as_ref().is_some_and(|console| console.room() > 0);
             let client =
                 self.console_client.as_ref().filter(|client| client.sends && console_has_room());
+            // Any signal to any thread wakes whoever polls a signalfd, and each sample is one.
+            let signals_due = machine.profiling.as_ref().map(|_| Instant::now() + SIGNAL_INTERVAL);
+            let meter_due = machine.meter.as_ref().and_then(Meter::deadline);
             let [has_input, has_client_input, has_new_client, has_samples, ..] = wait(
                 [
                     (room > 0).then(|| self.stdin.as_fd()),
@@ -142,13 +146,9 @@ impl<'a> Supervisor<'a> {
                     machine.profiling.as_ref().map(Profiling::fd),
                     self.api.as_deref().map(Server::fd),
                     Some(machine.finish.wakeup_fd()),
-                    Some(self.signals.fd()),
+                    signals_due.is_none().then(|| self.signals.fd()),
                 ],
-                machine
-                    .meter
-                    .as_ref()
-                    .and_then(Meter::deadline)
-                    .map_or(next_check, |due| due.min(next_check)),
+                signals_due.into_iter().chain(meter_due).fold(next_check, Instant::min),
             )?;
             if has_input {
                 self.forward_input(machine, room);

@@ -39,7 +39,7 @@ pub struct Vcpu {
 impl Vcpu {
     /// Returns whether there were any.
     fn take_samples(&mut self) -> bool {
-        self.sampler.as_mut().is_some_and(|sampler| sampler.drain(&self.fd))
+        self.sampler.as_mut().is_some_and(|sampler| sampler.drain(&mut self.fd))
     }
 }
 
@@ -235,6 +235,8 @@ fn run(
         let has_orders = flags.has_orders.load(SeqCst);
         vcpu.fd.set_kvm_immediate_exit(has_orders.into());
         vcpu.take_samples();
+        vcpu.fd.get_kvm_run().kvm_valid_regs =
+            vcpu.sampler.as_mut().map_or(0, VcpuSampler::registers_wanted);
         match vcpu.fd.run() {
             Ok(VcpuExit::IoIn(port, data)) => devices.read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {

@@ -212,8 +212,9 @@ impl Group {
             }
             Self::Observers => OBSERVERS
                 .map(|(column, options)| {
-                    // Long enough for one report of the guest's agent.
-                    let guest = site.in_guest(options, "./split_time 120000000");
+                    // Once both kernels and the meter have tidied up after the boot, and for long
+                    // enough to take in several reports of the guest's agent.
+                    let guest = site.in_guest(options, "sleep 1.5; ./split_time 500000000");
                     let text = format!("rm -rf observed; {}", guest.text);
                     job("observers", column, HostCommand { text, ..guest })
                 })

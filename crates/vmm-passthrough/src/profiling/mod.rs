@@ -150,7 +150,14 @@ impl Machine {
         }
         let sampler = |(index, events)| {
             let (recorder, memory) = (recorder.clone(), self.vm.memory.clone());
-            Some(VcpuSampler { index, events, recorder, memory, has_syscall_entry: false.into() })
+            Some(VcpuSampler {
+                index,
+                events,
+                recorder,
+                memory,
+                has_syscall_entry: false.into(),
+                was_sampled: false,
+            })
         };
         let samplers = Mutex::new((0..).zip(events).map(sampler).collect::<Vec<_>>());
         self.vcpus.each(move |vcpu| {

@@ -2,7 +2,9 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS};
 use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vm_profile::format::Record;
@@ -18,10 +20,18 @@ pub struct VcpuSampler {
     pub recorder: Arc<Recorder>,
     pub memory: GuestMemoryMmap,
     pub has_syscall_entry: Cell<bool>,
+    /// Since the last entry.
+    pub was_sampled: bool,
 }
 
-fn registers(vcpu: &VcpuFd) -> Option<Registers> {
-    let (general, special) = (vcpu.get_regs().ok()?, vcpu.get_sregs().ok()?);
+/// `are_at_hand` says that KVM left them in the shared page.
+fn registers(vcpu: &VcpuFd, are_at_hand: bool) -> Option<Registers> {
+    let (general, special) = if are_at_hand {
+        let left = vcpu.sync_regs();
+        (left.regs, left.sregs)
+    } else {
+        (vcpu.get_regs().ok()?, vcpu.get_sregs().ok()?)
+    };
     let in_64_bit_mode = special.cs.l != 0;
     Some(Registers {
         rip: general.rip.wrapping_add(if in_64_bit_mode { 0 } else { special.cs.base }),
@@ -36,16 +46,26 @@ fn registers(vcpu: &VcpuFd) -> Option<Registers> {
 
 impl VcpuSampler {
     /// Returns whether there was anything.
-    pub fn drain(&mut self, vcpu: &VcpuFd) -> bool {
-        self.events.drain(&self.recorder, || {
+    pub fn drain(&mut self, vcpu: &mut VcpuFd) -> bool {
+        let are_at_hand = vcpu.get_kvm_run().kvm_valid_regs != 0;
+        let found = self.events.drain(&self.recorder, || {
             if !self.has_syscall_entry.get()
                 && let Some(entry) = read_msr(vcpu, IA32_LSTAR).filter(|&entry| entry != 0)
             {
                 self.has_syscall_entry.set(true);
                 self.recorder.add(&Record::SyscallEntry(entry));
             }
-            let memory = |address| self.memory.read_obj(GuestAddress(address)).ok();
-            Some(registers(vcpu)?.stack(self.index, memory))
-        })
+            let memory = |address| self.memory.load(GuestAddress(address), Ordering::Relaxed).ok();
+            Some(registers(vcpu, are_at_hand)?.stack(self.index, memory))
+        });
+        self.was_sampled |= found;
+        found
+    }
+
+    /// What KVM is to leave in the shared page at the next exit. That spares a guest that computes
+    /// two system calls for each sample, but would slow every exit of one that does I/O.
+    pub fn registers_wanted(&mut self) -> u64 {
+        let both = KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS;
+        if std::mem::take(&mut self.was_sampled) { both.into() } else { 0 }
     }
 }

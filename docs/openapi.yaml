@@ -358,7 +358,7 @@ components:
       additionalProperties: false
       properties:
         destination_url: {type: string, example: "file:///tmp/vm.profile"}
-        period: {type: integer, format: int64, minimum: 50000, default: 5000000}
+        period: {type: integer, format: int64, minimum: 200000, default: 5000000}
         delegation: {$ref: "#/components/schemas/Delegation"}
     ProfileBegun:
       type: object

@@ -48,13 +48,13 @@ fn counter_wraps_unnoticed_and_a_guest_with_no_agent_shows_by_address_space() {
 /// energy as a multiple of the lab's truth.
 fn against_the_truth(tracer: &str, options: &str, then: &str) -> (Vec<f64>, Outcome) {
     let host = Intel.succeed(&format!(
-        "cd $(mktemp -d); PATH=$PATH:/lab/run; mkfifo go ready; exec 8<> go 9<> ready
+        "cd $(mktemp -d); PATH=$PATH:/lab/run; mkfifo a.go b.go ready; exec 7<> a.go 8<> b.go 9<> ready
          for vm in a b; do
              vmm {options} --energy tracer={tracer},out=log,vm=$vm,interval=50ms --copy /lab/run/split_time --copy /lab/run/branch_loop -- \
-                 sh -c 'echo >&2; read -r _; split_time 6000000 18000000; {then}' < go > $vm 2> ready &
+                 sh -c 'echo >&2; read -r _; split_time 10000000 30000000; {then}' < $vm.go > $vm 2> ready &
              read -r _ < ready
          done
-         usleep 200000; echo >&8; usleep 2000; echo >&8; wait; cat a b log; timeout 1 head -c 400 ready >&2; true"
+         usleep 200000; echo >&7; echo >&8; wait; cat a b log; timeout 1 head -c 400 ready >&2; true"
     ));
     let lines = log_lines(&host);
     let of = |vm, process| {

@@ -14,20 +14,20 @@ fn cycles(report: &Outcome, parts: &[&str]) -> f64 {
 
 /// Two VMs at once: in one, two processes compute and exit; the other polls a port.
 fn two_vms(options: &str, wrapper: &str) -> String {
-    let vm = |name: &str, period: u32, program: &str, arguments: &str| {
+    let vm = |name: &str, program: &str, arguments: &str| {
         let options = options.replace("NAME", name);
         let wrapper = wrapper.replace("NAME", name);
         format!(
-            "vmm {options} --profile {name},period={period} --copy /lab/run/{program} -- {wrapper} /lab/run/{program} {arguments}"
+            "vmm {options} --profile {name},period=200003 --copy /lab/run/{program} -- {wrapper} /lab/run/{program} {arguments}"
         )
     };
     format!(
         "cd $(mktemp -d); {} & {} && wait $! && vmm-passthrough report --folded busy polling > folded &&
          grep -E 'worker|poll_the_port' folded && awk '/^busy/ {{ all += $NF }} END {{ print \"all=\" all }}' folded &&
          vmm-passthrough report --top 3 polling | tr ';' ,",
-        vm("busy", 200_003, "split_time", "15000000 15000000"),
+        vm("busy", "split_time", "15000000 15000000"),
         // The port's emulation is a hundredth of an exit, and must not slip between the samples.
-        vm("polling", 50_021, "poll_port", "6000"),
+        vm("polling", "poll_port", "40000"),
     )
 }
 
@@ -50,7 +50,7 @@ fn check_two_vms(report: &Outcome) {
     );
     let exits = report.stdout.lines().find(|line| line.contains("io_instruction")).unwrap();
     let count: u64 = exits.split_whitespace().next().unwrap().parse().unwrap();
-    assert!(exits.ends_with("poll_the_port") && count.abs_diff(6000) < 200, "{exits}");
+    assert!(exits.ends_with("poll_the_port") && count.abs_diff(40_000) < 1000, "{exits}");
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn check_two_vms(report: &Outcome) {
 fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
     let report = StockIntel.succeed(&two_vms("", ""));
     check_two_vms(&report);
-    assert!(report.stdout.contains("the PMU, every 50021 cycles"));
+    assert!(report.stdout.contains("the PMU, every 200003 cycles"));
 }
 
 #[test]
@@ -69,8 +69,9 @@ fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
         "perf record -o NAME.data --quiet --no-buildid --no-bpf-event -g -e cycles -c 300007";
     let report = Intel.succeed(&two_vms("--pmu-passthrough --copy-out NAME.data", perf));
     check_two_vms(&report);
-    // Each turn is two instructions.
-    assert!((cycles(&report, &[";most "]) / 48e6 - 1.0).abs() < 0.03);
+    // The lab's own account, at 10 nJ for each cycle.
+    let truth = (report.figure("worker1") + report.figure("worker2")) as f64 / 10.0;
+    assert!((cycles(&report, &[";most "]) / (0.8 * truth) - 1.0).abs() < 0.03);
     assert!(
         report.stderr.contains("mediated for the length of the profile")
             && !report.stderr.contains("clock")

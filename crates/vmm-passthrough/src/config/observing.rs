@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Profile {
     /// It must not hold one yet.
     pub folder: PathBuf,
-    /// The cycles from one of the host's samples to the next: at least 50,000.
+    /// The cycles from one of the host's samples to the next: at least 200,000.
     pub period: u64,
     /// The default is full if the command is `perf record` under passthrough.
     pub delegation: Option<Delegation>,

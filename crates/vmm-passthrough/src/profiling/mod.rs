@@ -19,8 +19,8 @@ use crate::error::{Context, Error, Result};
 use crate::machine::Machine;
 use crate::{Config, Delegation, Profile, lock};
 
-/// Below this the VMM would do little but sample.
-const PERIODS: std::ops::RangeInclusive<u64> = 50_000..=1_000_000_000_000;
+/// The handling of a sample is sampled too, so a period near its cost would starve the guest.
+const PERIODS: std::ops::RangeInclusive<u64> = 200_000..=1_000_000_000_000;
 
 pub struct Profiling {
     recorder: Arc<Recorder>,
@@ -45,7 +45,7 @@ impl Profile {
             return Ok(());
         }
         Err(Error::new(format!("a profile cannot have a period of {} cycles", self.period))
-            .try_this("one from 50,000 to a million million; the default is 5,000,000"))
+            .try_this("one from 200,000 to a million million; the default is 5,000,000"))
     }
 }
 

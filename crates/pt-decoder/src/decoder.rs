@@ -81,9 +81,9 @@ impl<F: FnMut(Run)> Consumer for Feed<'_, F> {
         while !self.timeline.awaits_mtc() {
             used += skim(&bytes[used..], &mut self.timeline.stopwatch.ticks, counts);
             // A guest that exits often has so many that each is worth keeping from the general parser.
-            let Some(packet) = pip(&bytes[used..]) else { break };
+            let Some(Packet::Pip { cr3, non_root }) = pip(&bytes[used..]) else { break };
             counts.record(Kind::Pip, 1);
-            self.timeline.apply(packet, &mut self.sink);
+            self.timeline.enter(cr3, non_root, &mut self.sink);
             used += PIP_LENGTH;
         }
         used

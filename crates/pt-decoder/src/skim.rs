@@ -33,8 +33,11 @@ const COUNTED: [(Kind, u8); 256] = {
 /// Takes and counts packets from the start of `bytes`. Returns their length.
 #[inline]
 pub fn skim(bytes: &[u8], ticks: &mut Ticks, counts: &mut Counts) -> usize {
-    let mut rest = bytes;
-    loop {
+    // This is usually all that lies between two PIPs.
+    let mut rest = skim_pads(bytes, counts);
+    rest = skim_series::<2>(rest, ticks, counts);
+    rest = skim_cyc_and_mtc(rest, ticks, counts);
+    while rest.first() != Some(&ESCAPE) {
         let before = rest.len();
         rest = skim_branches(rest, counts);
         rest = skim_cyc_and_mtc(rest, ticks, counts);
@@ -47,10 +50,20 @@ pub fn skim(bytes: &[u8], ticks: &mut Ticks, counts: &mut Counts) -> usize {
             // What ends a series is usually the CYC before a PIP.
             rest = after_series.map_or(rest, |rest| skim_cyc_and_mtc(rest, ticks, counts));
         }
-        if rest.len() == before || rest.first() == Some(&ESCAPE) {
-            return bytes.len() - rest.len();
+        if rest.len() == before {
+            break;
         }
     }
+    bytes.len() - rest.len()
+}
+
+/// Takes up to eight.
+#[inline]
+fn skim_pads<'a>(rest: &'a [u8], counts: &mut Counts) -> &'a [u8] {
+    let Some(&window) = rest.first_chunk() else { return rest };
+    let pads = u64::from_le_bytes(window).trailing_zeros() as usize / 8;
+    counts.record(Kind::Pad, pads as u64);
+    &rest[pads..]
 }
 
 #[inline]
@@ -79,31 +92,32 @@ fn skim_branches<'a>(mut rest: &'a [u8], counts: &mut Counts) -> &'a [u8] {
     rest
 }
 
-/// Takes a series of MTCs, each after a CYC of `CYC_LENGTH` bytes: the bulk of a `branch=0` trace.
-/// As the stride is constant, no load waits for the one before.
-#[inline]
+/// Takes a series of consecutive MTCs, each after a CYC of `CYC_LENGTH` bytes: the bulk of a
+/// `branch=0` trace. As the stride is constant, no load waits for the one before.
+#[inline(always)]
 fn skim_series<'a, const CYC_LENGTH: usize>(
     mut rest: &'a [u8],
     ticks: &mut Ticks,
     counts: &mut Counts,
 ) -> &'a [u8] {
+    let Some(ctc) = ticks.next_ctc() else { return rest };
     let (mask, pattern) = CYC_FORMS[CYC_LENGTH];
-    let (mask, pattern) =
-        (mask | 0xff << (8 * CYC_LENGTH), pattern | u64::from(MTC) << (8 * CYC_LENGTH));
-    // A copy can live in registers.
-    let mut sums = *ticks;
-    let mut mtcs = 0;
+    let mask = mask | 0xffff << (8 * CYC_LENGTH);
+    let mut expected = pattern | u64::from(u16::from_le_bytes([MTC, ctc])) << (8 * CYC_LENGTH);
+    let (mut mtcs, mut cycles, mut last_cycles) = (0, 0, 0);
     while let Some(&window) = rest.first_chunk() {
         let word = u64::from_le_bytes(window);
-        if word & mask != pattern {
+        if (word ^ expected) & mask != 0 {
             break;
         }
-        sums.add_cycles(cyc_count(word, CYC_LENGTH));
-        sums.add_mtc(rest[CYC_LENGTH + 1]);
+        // What it carries out of the MTC's payload is masked.
+        expected = expected.wrapping_add(1 << (8 * CYC_LENGTH + 8));
+        last_cycles = cyc_count(word, CYC_LENGTH);
+        cycles += last_cycles;
         mtcs += 1;
         rest = &rest[CYC_LENGTH + 2..];
     }
-    *ticks = sums;
+    ticks.add_series(mtcs, cycles, last_cycles);
     counts.record(Kind::Cyc, if CYC_LENGTH == 0 { 0 } else { mtcs });
     counts.record(Kind::Mtc, mtcs);
     rest

@@ -48,6 +48,27 @@ impl Ticks {
         (self.last_ctc, self.known_bits) = (ctc, u8::MAX);
         (self.cycles_at_previous_mtc, self.cycles_at_mtc) = (self.cycles_at_mtc, self.cycles);
     }
+
+    /// The payload of the next MTC, if none is dropped.
+    #[inline]
+    pub fn next_ctc(&self) -> Option<u8> {
+        (self.known_bits == u8::MAX).then(|| self.last_ctc.wrapping_add(1))
+    }
+
+    /// Adds consecutive MTCs from [`Self::next_ctc`] on, and the cycles up to the last of them, of
+    /// which `last_cycles` are in its period.
+    #[inline]
+    pub fn add_series(&mut self, mtcs: u64, cycles: u64, last_cycles: u64) {
+        if mtcs == 0 {
+            return;
+        }
+        self.add_cycles(cycles);
+        self.cycles_at_previous_mtc =
+            if mtcs == 1 { self.cycles_at_mtc } else { self.cycles.wrapping_sub(last_cycles) };
+        self.cycles_at_mtc = self.cycles;
+        self.periods += mtcs;
+        (self.last_step, self.last_ctc) = (1, self.last_ctc.wrapping_add(mtcs.to_le_bytes()[0]));
+    }
 }
 
 /// A ratio in 32.32 fixed point, which spares a division at each use.

@@ -91,9 +91,7 @@ impl Timeline {
     #[inline]
     pub fn apply(&mut self, packet: Packet, sink: &mut impl FnMut(Run)) {
         match packet {
-            Packet::Pip { cr3, non_root } => {
-                self.update(|space| Space { cr3: Some(cr3 & !CR3_FLAGS), non_root, ..space }, sink);
-            }
+            Packet::Pip { cr3, non_root } => self.enter(cr3, non_root, sink),
             Packet::Vmcs(vmcs) => self.update(|space| Space { vmcs: Some(vmcs), ..space }, sink),
             Packet::Cyc(cycles) => self.stopwatch.ticks.add_cycles(cycles),
             Packet::Mtc(ctc) => {
@@ -121,6 +119,12 @@ impl Timeline {
             }
             Packet::Other(_) => {}
         }
+    }
+
+    /// What a PIP does.
+    #[inline(always)]
+    pub fn enter(&mut self, cr3: u64, non_root: bool, sink: &mut impl FnMut(Run)) {
+        self.update(|space| Space { cr3: Some(cr3 & !CR3_FLAGS), non_root, ..space }, sink);
     }
 
     /// Ends the open run. The next one starts at the next timestamp.
@@ -151,7 +155,7 @@ impl Timeline {
         Some(Instant { time, cycles: self.stopwatch.cycles() })
     }
 
-    #[inline]
+    #[inline(always)]
     fn update(&mut self, change: impl Fn(Space) -> Space, sink: &mut impl FnMut(Run)) {
         if let Some(status) = &mut self.status {
             *status = change(*status);
@@ -161,7 +165,7 @@ impl Timeline {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn switch(&mut self, space: Space, at: Option<Instant>, sink: &mut impl FnMut(Run)) {
         if space != self.space {
             self.close(at, sink);

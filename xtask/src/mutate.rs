@@ -89,8 +89,8 @@ const MUTATIONS: &[Mutation] = &[
         original: "\tvpmu_send_replay();\n\tif (vcpu &&",
         replacement: "\tif (vcpu &&",
         scenario: "safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does",
-        // The sender waits ten emulated seconds for the lost NMI, which outlasts the scenario.
-        symptom: "the command still runs after",
+        // The sender spins for ten emulated seconds, as it waits for the lost NMI.
+        symptom: "the lab's host hangs",
     },
     Mutation {
         safeguard: "filter",

@@ -120,25 +120,30 @@ pub fn open(path: &Path) -> io::Result<File> {
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
 }
 
-pub struct LogWriter(BufWriter<File>);
+pub struct LogWriter {
+    file: BufWriter<File>,
+    /// Kept for its allocation.
+    encoded: Vec<u8>,
+}
 
 impl LogWriter {
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut file = BufWriter::with_capacity(64 << 10, create(path)?);
         file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
-        Ok(Self(file))
+        Ok(Self { file, encoded: Vec::new() })
     }
 
     /// Returns the bytes that it took.
     pub fn append(&mut self, record: &impl Serialize) -> io::Result<usize> {
-        let bytes =
-            postcard::to_extend(record, Vec::with_capacity(256)).map_err(io::Error::other)?;
-        self.0.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
-        self.0.write_all(&bytes).map(|()| size_of::<u32>() + bytes.len())
+        self.encoded.clear();
+        let bytes = postcard::to_io(record, &mut self.encoded).map_err(io::Error::other)?;
+        self.file
+            .write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
+        self.file.write_all(bytes).map(|()| size_of::<u32>() + bytes.len())
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.file.flush()
     }
 }
 

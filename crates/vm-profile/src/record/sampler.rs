@@ -112,10 +112,12 @@ impl ThreadSampler {
     /// Passes on what has been sampled, and returns whether there was anything. On a vCPU's thread
     /// call it before each entry; `guest` is called only if there is a sample.
     pub fn drain(&mut self, recorder: &Recorder, guest: impl Fn() -> Option<GuestStack>) -> bool {
-        let mut records = Vec::new();
+        // They came first, as the guest has not run since the samples.
+        self.drain_exits(recorder);
+        let mut found = false;
         while let Some(record) = self.samples.next_record() {
             let in_guest = GUEST_MODES.contains(&(record.misc() & CPU_MODE));
-            records.extend(match record.parse_record() {
+            let kept = match record.parse_record() {
                 Ok(PerfRecord::Sample(_)) if in_guest && !self.includes_guest => None,
                 Ok(PerfRecord::Sample(sample)) => {
                     let chain = sample.callchain().filter(|_| !in_guest).unwrap_or_default();
@@ -135,12 +137,10 @@ impl ThreadSampler {
                 Ok(PerfRecord::Lost(lost)) => Some(Record::LostSamples(lost.lost)),
                 Ok(PerfRecord::Throttle(_)) => Some(Record::Throttled),
                 _ => None,
-            });
+            };
+            found |= kept.inspect(|record| recorder.add(record)).is_some();
         }
-        // They came first, as the guest has not run since the samples.
-        self.drain_exits(recorder);
-        records.iter().for_each(|record| recorder.add(record));
-        !records.is_empty()
+        found
     }
 
     fn drain_exits(&mut self, recorder: &Recorder) {

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use kvm_bindings::{KVM_SYNC_X86_REGS, KVM_SYNC_X86_SREGS};
 use kvm_ioctls::VcpuFd;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{
+    GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion, VolatileMemory,
+};
 use vm_profile::format::Record;
 use vm_profile::record::{Recorder, Registers, ThreadSampler};
 use x86::controlregs::Cr4;
@@ -44,6 +45,14 @@ fn registers(vcpu: &VcpuFd, are_at_hand: bool) -> Option<Registers> {
     })
 }
 
+/// A stack takes dozens of these, so it goes around the slower `Bytes::load`.
+fn word_at(memory: &GuestMemoryMmap, address: u64) -> Option<u64> {
+    memory.iter().find_map(|region| {
+        let offset = address.checked_sub(region.start_addr().0)?.try_into().ok()?;
+        Some(MmapRegion::get_ref(region, offset).ok()?.load())
+    })
+}
+
 impl VcpuSampler {
     /// Returns whether there was anything.
     pub fn drain(&mut self, vcpu: &mut VcpuFd) -> bool {
@@ -55,7 +64,7 @@ impl VcpuSampler {
                 self.has_syscall_entry.set(true);
                 self.recorder.add(&Record::SyscallEntry(entry));
             }
-            let memory = |address| self.memory.load(GuestAddress(address), Ordering::Relaxed).ok();
+            let memory = |address| word_at(&self.memory, address);
             Some(registers(vcpu, are_at_hand)?.stack(self.index, memory))
         });
         self.was_sampled |= found;

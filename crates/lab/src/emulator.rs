@@ -22,7 +22,8 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0,115200 loglevel=5 no_timer_check";
 /// MWAIT can miss another CPU's store, and sleep for ever.
 const BOCHS_KERNEL_ARGUMENTS: &str = "tsc=reliable nohpet idle=halt";
 
-/// Clear of where the boot loader and the kernel's decompressor put things.
+/// Clear of where the boot loader and the kernel's decompressor put things, and far ahead of the
+/// pages that Linux hands out while it unpacks the archive.
 const ROOT_ADDRESS: u64 = 0x2000_0000;
 
 pub struct Launch<'a> {
@@ -142,7 +143,8 @@ impl Launch<'_> {
         fs::copy("/usr/lib/syslinux/modules/bios/ldlinux.c32", contents.join("ldlinux.c32"))?;
         let (kernel, arguments) = self.host_kernel(self.kernel.bzimage(self.config.lending()));
         fs::copy(kernel, contents.join("linux"))?;
-        let root = format!("initrdmem={ROOT_ADDRESS:#x},{}", self.root_size);
+        // Linux learns of this archive too late to reserve its pages, so it must not free them.
+        let root = format!("initrdmem={ROOT_ADDRESS:#x},{} retain_initrd", self.root_size);
         let menu = format!("default linux {arguments} {BOCHS_KERNEL_ARGUMENTS} {root}\n");
         fs::write(contents.join("isolinux.cfg"), menu)?;
         build::capture(

@@ -93,7 +93,8 @@ impl Launch<'_> {
     /// The host's kernel, given the lab's own in the emulator's format, and its arguments.
     fn host_kernel(&self, own: PathBuf) -> (PathBuf, String) {
         match &self.config.distribution {
-            Some(folder) => (folder.join("vmlinuz"), KERNEL_ARGUMENTS.into()),
+            // Its default on bare metal, which Linux drops as the lab shows it a hypervisor.
+            Some(folder) => (folder.join("vmlinuz"), format!("{KERNEL_ARGUMENTS} nmi_watchdog=1")),
             // The watchdog would hold the PMU.
             None => (own, format!("{KERNEL_ARGUMENTS} nmi_watchdog=0")),
         }

@@ -47,9 +47,11 @@ static const struct kvm_stats_header header = {
 static ssize_t stats_read(struct file *file, char __user *buffer, size_t size, loff_t *offset)
 {
 	struct kvm_vcpu *vcpu = file->private_data;
+	/* Hardened usercopy forbids copying from this part of the vCPU's slab object. */
+	struct vpmu_stats stats = to_vpmu(vcpu)->stats;
 
-	return kvm_stats_read(vcpu->stats_id, &header, descriptors, &to_vpmu(vcpu)->stats,
-			      sizeof(struct vpmu_stats), buffer, size, offset);
+	return kvm_stats_read(vcpu->stats_id, &header, descriptors, &stats, sizeof(stats),
+			      buffer, size, offset);
 }
 
 static int stats_release(struct inode *inode, struct file *file)

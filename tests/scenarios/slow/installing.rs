@@ -72,7 +72,7 @@ fn manuals_steps_on_debians_own_kernel_end_in_a_direct_profile() {
     let config = Config {
         cpus: 2,
         distribution: Some(path("exported")),
-        copy: vec![path("bin")],
+        copy: vec![path("bin"), build::Programs::build().unwrap().stress],
         timeout: Duration::from_secs(3600),
         ..Config::default()
     };
@@ -91,6 +91,10 @@ fn manuals_steps_on_debians_own_kernel_end_in_a_direct_profile() {
     let statistics = host.json();
     assert_eq!(statistics["mode"], "direct");
     assert!(statistics["pmis"]["direct"].as_u64().unwrap() > 0);
+
+    // Debian's kernel has hardening that the lab's lacks, so the rest of the shim runs on it too.
+    let rest = format!("{prelude}; ./stress direct trace-cr3 && vmm-passthrough selftest");
+    assert_eq!(run_on(&mut machine, &rest).status, 0);
 }
 
 /// Runs it where there is no checkout.

@@ -8,8 +8,15 @@ use lab::build::{self, Kernel, cargo, cargo_for_embedding_example};
 
 use crate::generate;
 
-const SHIM_SCENARIOS: [&str; 6] =
-    ["lbr::", "safeguards::", "sampling::", "scope::", "sharing::", "snapshots::pmu"];
+const SHIM_SCENARIOS: [&str; 7] = [
+    "energy::cr3_ring",
+    "lbr::",
+    "safeguards::",
+    "sampling::",
+    "scope::",
+    "sharing::",
+    "snapshots::pmu",
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -11,13 +11,13 @@
 /* The intercept is set in vmcb01 only, and CR3 must be readable. */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
-	return !guest_cpuid_has(vcpu, X86_FEATURE_SVM) && !(vcpu->arch.efer & EFER_SVME) &&
-	       !is_guest_mode(vcpu) && !sev_es_guest(vcpu->kvm);
+	return !(vcpu->arch.efer & EFER_SVME) && !is_guest_mode(vcpu) && !sev_es_guest(vcpu->kvm);
 }
 
 struct vpmu_trace *svm_vpmu_prepare_trace(struct kvm_vcpu *vcpu)
 {
-	if (!can_trace(vcpu))
+	/* Here alone, as CPUID must not be searched with interrupts off. */
+	if (guest_cpuid_has(vcpu, X86_FEATURE_SVM) || !can_trace(vcpu))
 		return NULL;
 
 	to_svm(vcpu)->vpmu_traced = true;

@@ -9,10 +9,16 @@
 /* The low byte of the exit qualification of a MOV to CR3. */
 #define MOV_TO_CR3 3
 
-/* Nested VMX would copy the control into vmcs02. */
+/*
+ * Nested VMX would copy the control into vmcs02.  CPUID must not be searched
+ * with interrupts off, but FEATURE_CONTROL's valid bits follow it.
+ */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
-	return !guest_cpuid_has(vcpu, X86_FEATURE_VMX) && !to_vmx(vcpu)->nested.vmxon;
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+
+	return !(vmx->msr_ia32_feature_control_valid_bits & FEAT_CTL_VMX_ENABLED_OUTSIDE_SMX) &&
+	       !vmx->nested.vmxon;
 }
 
 struct vpmu_trace *vpmu_prepare_trace(struct kvm_vcpu *vcpu)

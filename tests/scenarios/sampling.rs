@@ -27,8 +27,10 @@ fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exits: u
     };
     let least = exits_per_pmi * SAMPLES;
     assert!((least..least + SAMPLES / 20).contains(&sampling_exits), "{sampling_exits} exits");
-    assert_eq!(guest.figure("rdpmc_exits"), rdpmc_exits);
-    assert!(reading_exits < rdpmc_exits + 5, "{reading_exits} exits");
+    // Trapped reads take so long that the guest's kernel may switch tasks meanwhile.
+    let most = rdpmc_exits + rdpmc_exits / 50;
+    assert!((rdpmc_exits..=most).contains(&guest.figure("rdpmc_exits")));
+    assert!(reading_exits < most + 5, "{reading_exits} exits");
     guest
 }
 

@@ -67,7 +67,7 @@ fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_m
          -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 lbr'",
         &format!(
             "put_first $vmm sh -c 'read -r _ < output
-                 until test $(api GET /metrics | sed -n \"s/.*route=.direct.. //p\") -gt 10; do usleep 1500; done
+                 while test $(api GET /metrics | sed -n \"s/.*route=.direct.. //p\") -le 10; do usleep 1500; done
                  api PUT vm.pause'
              {SAVE}; api GET /metrics | sed -n 's/.*route=.direct.. /before=/p'; {QUIT}
              for mode in direct deferred emulated; do {RESTORE} --pmu mode=$mode; done

@@ -9,7 +9,7 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, ensure};
 use guest_image::Image;
 
-use crate::build::{self, Kernel, Lending, Programs};
+use crate::build::{self, GUEST_MODULE, Kernel, Lending, Programs};
 use crate::{Config, Vendor};
 
 /// The host holds the archive and its unpacked files at once, and must leave room for guests.
@@ -86,6 +86,9 @@ fn add_modules(image: &mut Image, config: &Config, kernel: &Kernel) -> Result<()
     image.add_tree_at(&kernel.stock_modules(), "/lab/modules".as_ref())?;
     if !config.stock {
         image.add_tree_at(&build::shim_modules(kernel)?, "/lab/modules".as_ref())?;
+        // Guests run the plain kernel, even on a checked host.
+        let for_guests = build::shim_modules(&Kernel::build()?)?.join(GUEST_MODULE);
+        image.add_tree_at(&for_guests, &Path::new("/lab/modules").join(GUEST_MODULE))?;
     }
     let parameters =
         if config.vendor == Vendor::Intel && !config.stock { PERMIT_EVERY_MODE } else { "" };

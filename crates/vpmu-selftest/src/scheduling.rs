@@ -8,7 +8,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, getpid};
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
-const PREEMPTION_INTERVAL: Duration = Duration::from_micros(20);
+const PREEMPTION_INTERVAL: Duration = Duration::from_micros(70);
 
 /// The CPUs that the process may use, from the last: CPU 0 may not allow direct delivery.
 pub fn usable_cpus() -> Result<Vec<usize>> {
@@ -49,10 +49,14 @@ pub fn preempted<T: Send>(
     thread::scope(|scope| {
         let start = |job| scope.spawn(|| run_at_lowest_priority(job));
         let threads: Vec<_> = jobs.into_iter().map(start).collect();
-        while !threads.iter().all(ScopedJoinHandle::is_finished) {
+        // The fair scheduler may let even those run on. Without the privilege, it has to do.
+        let _ = set_policy(libc::SCHED_FIFO, 1);
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !threads.iter().all(ScopedJoinHandle::is_finished) {
             thread::sleep(PREEMPTION_INTERVAL);
-            meanwhile()?;
+            outcome = meanwhile();
         }
+        outcome.and(set_policy(libc::SCHED_OTHER, 0))?;
         threads.into_iter().map(join).collect()
     })
 }

@@ -17,7 +17,7 @@ pub use kernel::{Kernel, Lending};
 pub use packages::{QEMU_FILES, install_packages};
 pub use programs::{Programs, cargo, cargo_for_embedding_example, guest_programs};
 pub use selftests::kvm_selftests;
-pub use shim::{SHIM_OVERRIDE, lint_shim, shim_modules};
+pub use shim::{GUEST_MODULE, SHIM_OVERRIDE, lint_shim, shim_modules};
 pub use step::{Step, capture};
 
 /// The root of the checkout.

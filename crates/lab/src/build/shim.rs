@@ -14,7 +14,8 @@ use super::workspace;
 const INPUTS: [&str; 5] = ["Makefile", "guest", "patches/kvm-hooks.patch", "src", "uapi"];
 const MODULES: [&str; 3] = ["kvm.ko", "kvm-intel.ko", "kvm-amd.ko"];
 
-const GUEST_MODULE: &str = "vpmu_guest.ko";
+/// Among the products of [`shim_modules`].
+pub const GUEST_MODULE: &str = "vpmu_guest.ko";
 
 /// Names a changed copy of `kernel-shim` to build instead.
 pub const SHIM_OVERRIDE: &str = "LAB_SHIM_SOURCE";

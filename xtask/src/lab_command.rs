@@ -31,7 +31,7 @@ pub struct Args {
     /// Leave out the patch that shares the PMU with host perf
     #[arg(long)]
     exclusive: bool,
-    /// Boot a host with lockdep, atomic-sleep checks and full preemption
+    /// Boot a host with lockdep, atomic-sleep and user-copy checks, and full preemption
     #[arg(long)]
     checked: bool,
     /// Put a file or folder in the folder where the command runs

@@ -28,7 +28,7 @@ pub struct Config {
     pub stock: bool,
     /// Leave out the patch that lets the shim share the PMU with host perf. Stock KVM implies it.
     pub exclusive: bool,
-    /// Build the host's kernel with lockdep, atomic-sleep checks and full preemption.
+    /// Build the host's kernel with lockdep, atomic-sleep and user-copy checks, and full preemption.
     pub checked: bool,
     /// Boot this folder's `vmlinuz` in place of the lab's kernel, with the NMI watchdog on, and with
     /// its `root` over the lab's files. The command must load KVM.

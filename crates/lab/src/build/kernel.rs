@@ -56,7 +56,7 @@ impl Kernel {
         Self::build_with("build", CONFIG.into())
     }
 
-    /// Likewise, with lockdep, atomic-sleep checks and full preemption.
+    /// Likewise, with lockdep, atomic-sleep and user-copy checks, and full preemption.
     pub fn build_checked() -> Result<Self> {
         Self::build_with("build-checked", [CONFIG, CHECKS].concat())
     }

@@ -11,7 +11,21 @@ const QUIET: u128 = 20;
 struct Baseline {
     microjoules: u64,
     ticks: u64,
+    /// The little work that a quiet slot still had.
+    cycles: u64,
     is_given: bool,
+}
+
+impl Baseline {
+    /// The idle part of what was `measured` in a slot of that many ticks and cycles.
+    fn idle_part(&self, measured: u64, ticks: u64, cycles: u64) -> u64 {
+        let quiet_energy = scale(self.microjoules, ticks, self.ticks).min(measured);
+        let quiet_cycles = scale(self.cycles, ticks, self.ticks);
+        // The quiet slot's work was not free, and this slot's further work shows what it cost. Where
+        // there is little further work, dividing by it would only magnify noise.
+        let further_cycles = cycles.saturating_sub(quiet_cycles).max(quiet_cycles);
+        quiet_energy.saturating_sub(scale(measured - quiet_energy, quiet_cycles, further_cycles))
+    }
 }
 
 struct OpenSlot<K> {
@@ -49,9 +63,9 @@ impl<K: Ord + Clone> Accountant<K> {
     }
 
     /// Fixes a package's idle power. Otherwise that is the least that it has drawn in any slot in
-    /// which it was under 5% busy, so load never raises it.
+    /// which it was under 5% busy, less the cost of that slot's work, so load never raises it.
     pub fn set_baseline(&mut self, package: usize, microjoules: u64, ticks: u64) {
-        self.baselines.insert(package, Baseline { microjoules, ticks, is_given: true });
+        self.baselines.insert(package, Baseline { microjoules, ticks, cycles: 0, is_given: true });
     }
 
     /// Until a package has one, its idle power is shared by cycles like the rest.
@@ -90,7 +104,12 @@ impl<K: Ord + Clone> Accountant<K> {
                 !old.is_given && microjoules < scale(old.microjoules, ticks, old.ticks)
             };
             if is_quiet && microjoules > 0 && self.baselines.get(&package).is_none_or(is_lower) {
-                self.baselines.insert(package, Baseline { microjoules, ticks, is_given: false });
+                let cycles = self
+                    .cpus_of(package)
+                    .map(|cpu| measurement.cpus[cpu].cycles)
+                    .fold(0, u64::saturating_add);
+                self.baselines
+                    .insert(package, Baseline { microjoules, ticks, cycles, is_given: false });
             }
         }
     }
@@ -133,10 +152,10 @@ impl<K: Ord + Clone> Accountant<K> {
 
         let mut slot = Slot::empty(start);
         for (package, &measured) in measurement.microjoules.iter().enumerate() {
-            let baseline =
-                |idle: &Baseline| scale(idle.microjoules, measurement.time - start, idle.ticks);
-            let idle = self.baselines.get(&package).map_or(0, baseline).min(measured);
             let total = self.cpus_of(package).map(all_cycles).fold(0, u64::saturating_add);
+            let idle = self.baselines.get(&package).map_or(0, |baseline| {
+                baseline.idle_part(measured, measurement.time - start, total)
+            });
             let mut part = Slot { measured, idle, ..Slot::empty(measurement.time) };
             let mut left = measured - idle;
             for ((cpu, consumer), &ticks) in

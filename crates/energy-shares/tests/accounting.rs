@@ -135,6 +135,16 @@ fn idle_baseline_survives_full_load() {
 }
 
 #[test]
+fn work_in_the_quietest_slot_is_not_taken_for_idle_power() {
+    let mut accountant = Accountant::new(vec![0], 0);
+    measure_second(&mut accountant, 1, SECOND / 25);
+    accountant.add_run(Run::new(Some("brief"), 0, SECOND..2 * SECOND, SECOND / 10));
+    measure_second(&mut accountant, 2, SECOND / 10);
+    let last = settle_all(&mut accountant).pop().unwrap();
+    assert_eq!((last.idle, last.consumers["brief"]), (10_000_000, 3_000_000));
+}
+
+#[test]
 fn joules_are_the_same_at_intervals_of_one_and_five_seconds() {
     let [short, long] = [1, 5].map(|interval| {
         let mut accountant = Accountant::new(vec![0], 0);

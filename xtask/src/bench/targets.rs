@@ -57,7 +57,9 @@ pub fn table(results: &Results, scale: Scale) -> Table {
                 / operation(mode, "cpuid_no_counter", "ticks")?,
         )
     };
-    add("traced CR3 write / CPUID exit, at worst", worst(["off", "direct"].map(traced_write)), 0.5);
+    for mode in ["off"].into_iter().chain(deferring) {
+        add(&format!("traced CR3 write / CPUID exit, {mode}"), traced_write(mode), 0.5);
+    }
 
     let error = |mode| {
         worst(TRUE_SHARES.map(|(function, truth)| {

@@ -90,7 +90,7 @@ fn each_process_of_two_vms_gets_its_true_energy_by_either_tracer() {
 #[test]
 #[ignore = "needs the lab"]
 fn cr3_ring_has_every_switch_or_counts_it_as_dropped() {
-    for (host, mode) in [(Intel, "off"), (Amd, "off")] {
+    for (host, mode) in [(Intel, "off"), (Intel, "trusted"), (Amd, "off")] {
         let trace = host.succeed(&format!("./stress {mode} trace-cr3"));
         assert_eq!((trace.figures("switches"), trace.figure("kept")), (vec![200, 10], 32_768));
         // The first run is the one that the flood begins in. The host may preempt a few more.

@@ -184,7 +184,9 @@ static __always_inline bool is_plain_step(struct kvm_vcpu *vcpu)
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	u64 counting = vpmu->on_instructions & vpmu->in_ring_0 & vcpu_to_pmu(vcpu)->global_ctrl;
 
-	return !counting && !vpmu->unfiltered && !(vmcs_readl(GUEST_RFLAGS) & X86_EFLAGS_TF) &&
+	/* A guest that holds the real selectors may have changed what counts. */
+	return !counting && !(vpmu->loaded & VPMU_SELECTORS) &&
+	       !(vmcs_readl(GUEST_RFLAGS) & X86_EFLAGS_TF) &&
 	       !(vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & ~GUEST_INTR_STATE_NMI);
 }
 

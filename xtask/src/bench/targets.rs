@@ -58,7 +58,7 @@ pub fn table(results: &Results, scale: Scale) -> Table {
         )
     };
     for mode in ["off"].into_iter().chain(deferring) {
-        add(&format!("traced CR3 write / CPUID exit, {mode}"), traced_write(mode), 0.5);
+        add(&format!("traced CR3 write / CPUID exit, no counter, {mode}"), traced_write(mode), 0.5);
     }
 
     let error = |mode| {

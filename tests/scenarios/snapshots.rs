@@ -78,7 +78,10 @@ fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_m
     for (name, expected) in [("count", 6_000_001), ("at_loop", 600), ("foreign", 0)] {
         assert_eq!(session.figures(name), [expected; 3], "{name}");
     }
-    assert!(session.figures("recorded").iter().all(|&records| records > 600 * 32 - 32));
+    let recorded = session.figures("recorded");
+    assert_eq!(recorded[..2], [600 * 32; 2]);
+    // KVM's own emulation gives up a frozen stack if its vCPU is scheduled out: intel_pmu_cleanup().
+    assert!((599 * 32..=600 * 32).contains(&recorded[2]));
     assert!(session.stderr.contains("its PMU is off"));
 }
 

@@ -146,7 +146,8 @@ fn api_starts_reads_and_stops_the_meter_on_amd_and_the_guest_may_read_its_share(
            api PUT vm.energy-start '{"vm": "a\"b", "guest": true, "idle_watts": 1}'; api PUT vm.energy-start
            in_guest 'sleep 1; split_time 200000000; sleep 3; echo own=$(/lab/bin/vmm-passthrough energy)'
            api GET /metrics | grep energy; api GET vm.energy > /dev/null; api PUT vm.energy-stop; api PUT vm.energy-stop
-           api PUT vm.energy-start '{"tracer": "cr3"}' > /dev/null; in_guest '/lab/bin/vmm-passthrough energy'"#,
+           api PUT vm.energy-start '{"tracer": "cr3"}' > /dev/null; in_guest '/lab/bin/vmm-passthrough energy'
+           echo 'exit 0' >&8; wait $vmm"#,
     )));
     assert_eq!(
         [

@@ -41,7 +41,15 @@ fn check_two_vms(report: &Outcome) {
             assert!((share - truth).abs() <= 2.0, "{worker}{function}: {share}");
         }
     }
-    assert_eq!(cycles(report, &["polling;", ";worker"]) + cycles(report, &["busy;", "poll_"]), 0.0);
+    // By whole names: any guest's kernel has a `worker_thread`, and functions that poll.
+    for (vm, stranger) in [
+        ("polling;", ";worker1-"),
+        ("polling;", ";worker2-"),
+        ("busy;", ";poll_port-"),
+        ("busy;", ";poll_the_port"),
+    ] {
+        assert_eq!(cycles(report, &[vm, stranger]), 0.0, "{stranger} in {vm}");
+    }
 
     let behind_port = |part| cycles(report, &["polling;poll_port-", ";poll_the_port;", part]);
     assert!(

@@ -6,10 +6,20 @@
 
 #define PORT 0x3fd
 
+/*
+ * In the emulator every exit takes exactly as long as the last. A sampler with a fixed period would
+ * fall in step with them and miss whole parts of the path, so the pauses vary.
+ */
 static void __attribute__((noipa)) poll_the_port(uint64_t turns)
 {
-	while (turns--)
+	uint32_t noise = 1;
+
+	while (turns--) {
 		inb(PORT);
+		noise = noise * 1664525 + 1013904223;
+		for (uint32_t pause = noise >> 24; pause; pause--)
+			asm volatile("");
+	}
 }
 
 int main(int argc, char **argv)

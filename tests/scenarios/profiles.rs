@@ -26,7 +26,7 @@ fn two_vms(options: &str, wrapper: &str) -> String {
          grep -E 'worker|poll_the_port' folded && awk '/^busy/ {{ all += $NF }} END {{ print \"all=\" all }}' folded &&
          vmm-passthrough report --top 3 polling | tr ';' ,",
         vm("busy", "split_time", "15000000 15000000"),
-        // The port's emulation is a hundredth of an exit, and must not slip between the samples.
+        // The port's emulation is a fiftieth of an exit, and must not slip between the samples.
         vm("polling", "poll_port", "40000"),
     )
 }

@@ -112,8 +112,12 @@ fn timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr() {
 fn without_an_agent_vms_with_the_same_cr3_stay_apart() {
     let report = Amd.succeed(
         r#"cd $(mktemp -d); for vm in a b; do
-               timeout 2 vmm-passthrough --kernel /lab/run/spin --profile $vm --serial null &
-           done; wait; vmm-passthrough report --folded a b"#,
+               vmm-passthrough --kernel /lab/run/spin --profile $vm --serial null & vmms="$vmms $!"
+           done
+           for vm in a b; do
+               /lab/run/wait_for sh -c "vmm-passthrough report --folded $vm | grep ';0x100'"
+           done
+           kill $vmms; wait; vmm-passthrough report --folded a b"#,
     );
     let space = report.stdout.split(';').nth(1).unwrap();
     assert!(space.starts_with("[address space 0x"));

@@ -33,7 +33,7 @@ enum lab_request {
 	LAB_OPEN_ACCOUNT,
 	/* The dynamic energy, in nanojoules, of all that has run under that CR3 since. */
 	LAB_READ_ACCOUNT,
-	/* Sets the RAPL counter to half a joule before its wrap. */
+	/* Sets the RAPL counter to a joule before its wrap. */
 	LAB_APPROACH_WRAP,
 };
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-/* Sets the lab's RAPL counter to half a joule before its wrap. */
+/* Sets the lab's RAPL counter to a joule before its wrap. */
 #include "workload.h"
 
 int main(void)

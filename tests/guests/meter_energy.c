@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * Spins, has a child spin as long, and sleeps for 60 ms. Prints what powercap, perf's msr events on
+ * Spins, has a child spin as long, and sleeps for 120 ms. Prints what powercap, perf's msr events on
  * CPU 0, the TSC and its own account in the lab made of that.
  */
 #include <sys/wait.h>
@@ -9,7 +9,7 @@
 
 #define PACKAGE "/sys/class/powercap/intel-rapl:0/"
 #define SPIN_TICKS 5000000
-#define SLEEP_US 60000
+#define SLEEP_US 120000
 
 enum msr_event { MSR_EVENT_APERF = 1, MSR_EVENT_MPERF };
 

@@ -28,6 +28,7 @@ fn check_slots(lines: &[Value]) {
     }
 }
 
+/// The wrap is a joule away. The VMM's start takes about half of that, and 20 ms take 0.9 J more.
 #[test]
 #[ignore = "needs the lab"]
 fn counter_wraps_unnoticed_and_a_guest_with_no_agent_shows_by_address_space() {

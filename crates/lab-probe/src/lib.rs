@@ -24,7 +24,7 @@ pub const OPEN_ACCOUNT: u32 = 0x1_0003;
 /// The dynamic energy, in nanojoules, of all that has run in that address space since, in any ring
 /// and on any CPU.
 pub const READ_ACCOUNT: u32 = 0x1_0004;
-/// Sets the RAPL counter to half a joule before its wrap.
+/// Sets the RAPL counter to a joule before its wrap.
 pub const APPROACH_WRAP: u32 = 0x1_0005;
 
 /// Makes a request. Anywhere else the answer is zero.

@@ -51,10 +51,10 @@ impl Rapl {
         activity.energy_units().wrapping_add(self.offset) & u64::from(u32::MAX)
     }
 
-    /// Moves the counter to half a joule before its wrap, which is otherwise hours away.
+    /// Moves the counter to a joule before its wrap, which is otherwise hours away.
     pub fn approach_wrap(&mut self, activity: Activity) {
-        const HALF_A_JOULE: u64 = 1 << (ENERGY_UNIT - 1);
-        self.offset = (activity.energy_units() + HALF_A_JOULE).wrapping_neg();
+        const JOULE: u64 = 1 << ENERGY_UNIT;
+        self.offset = (activity.energy_units() + JOULE).wrapping_neg();
     }
 }
 
@@ -81,12 +81,12 @@ mod tests {
     }
 
     #[test]
-    fn counter_wraps_half_a_joule_after_the_approach() {
+    fn counter_wraps_a_joule_after_the_approach() {
         let mut rapl = Rapl::RESET;
         let after = |executed| Activity { elapsed: 7 * SECOND, executed };
         rapl.approach_wrap(after(0));
-        assert_eq!(rapl.energy_status(after(0)), (1 << 32) - JOULE / 2);
-        assert_eq!(rapl.energy_status(after(49_999_999)), (1 << 32) - 1);
-        assert_eq!(rapl.energy_status(after(50_000_000)), 0);
+        assert_eq!(rapl.energy_status(after(0)), (1 << 32) - JOULE);
+        assert_eq!(rapl.energy_status(after(99_999_999)), (1 << 32) - 1);
+        assert_eq!(rapl.energy_status(after(100_000_000)), 0);
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
+use lab::build::Software;
 use lab::{Config, MAX_COPY_OUT_MIB, MAX_CPUS, Machine, Vendor, copy_out_name};
 
 use crate::{FAILURE, report};
@@ -18,6 +19,29 @@ enum MachineName {
     Intel,
     /// QEMU, with SVM and no PMU; several times faster
     Amd,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SoftwareName {
+    /// ./curl
+    Curl,
+    /// ./nginx and ./wrk
+    Nginx,
+    /// ./qemu-system-x86_64, and the firmware of its microvm machine
+    Qemu,
+    /// ./usr/bin/rr
+    Rr,
+}
+
+impl From<SoftwareName> for Software {
+    fn from(name: SoftwareName) -> Self {
+        match name {
+            SoftwareName::Curl => Self::Curl,
+            SoftwareName::Nginx => Self::WebServer,
+            SoftwareName::Qemu => Self::Qemu,
+            SoftwareName::Rr => Self::Rr,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -46,6 +70,9 @@ pub struct Args {
     /// Put a file or folder in the folder where the command runs
     #[arg(long, value_name = "PATH")]
     copy: Vec<PathBuf>,
+    /// Put one of Debian's programs there
+    #[arg(long, value_enum, value_name = "PROGRAM")]
+    with: Vec<SoftwareName>,
     #[arg(long, value_name = "PATH", help = format!(
         "Afterwards, bring a file or folder of up to {MAX_COPY_OUT_MIB} MiB into the current folder"
     ))]
@@ -87,7 +114,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         checked: args.checked,
         distribution: None,
         copy: args.copy,
-        software: Vec::new(),
+        software: args.with.into_iter().map(Software::from).collect(),
         pmu_shape: args.pmu_shape,
         pmu_skid: args.pmu_skid,
         profile: args.profile,

@@ -72,6 +72,10 @@ impl Default for Config {
     }
 }
 
+pub(crate) fn replay_hint(seed: u64) -> String {
+    format!("to replay this run: --like-hardware={seed}")
+}
+
 impl Config {
     /// How many CPUs share each core.
     pub(crate) fn threads(&self) -> u8 {
@@ -80,7 +84,7 @@ impl Config {
 
     /// The end of a message about a failure, which tells how to see it again.
     pub fn replay_hint(&self) -> Option<String> {
-        self.like_hardware.map(|seed| format!("to replay this run: --like-hardware={seed}"))
+        self.like_hardware.map(replay_hint)
     }
 
     pub(crate) fn lending(&self) -> Lending {

@@ -15,6 +15,7 @@ use nix::fcntl::OFlag;
 use nix::pty;
 use nix::sys::termios::{self, SetArg};
 
+use crate::config::replay_hint;
 use crate::console::{self, Console};
 use crate::emulator::{Emulator, Launch};
 use crate::host_kernel::HostKernel;
@@ -51,8 +52,7 @@ pub struct Machine {
     messages: Receiver<io::Result<Message>>,
     timeout: Duration,
     profiler: Option<Profiler>,
-    /// Present if the machine is seeded.
-    replay_hint: Option<String>,
+    seed: Option<u64>,
     /// Why the host is beyond use.
     failure: Option<String>,
 }
@@ -102,7 +102,7 @@ impl Machine {
             _emulator_end_of_port: emulator_end,
             timeout: config.timeout,
             profiler,
-            replay_hint: config.replay_hint(),
+            seed: config.like_hardware,
             failure: None,
         };
         let deadline = Instant::now() + BOOT_TIMEOUT.max(config.timeout / 2);
@@ -159,7 +159,7 @@ impl Machine {
                     }
                 }
                 // A ping would come at another tick in each run.
-                None if self.replay_hint.is_some() => {}
+                None if self.seed.is_some() => {}
                 None if heard.elapsed() >= SILENCE_OF_A_HANG => {
                     return Err(self.hang()?);
                 }
@@ -202,7 +202,7 @@ impl Machine {
 
     /// Freezes the emulator until the next command. A seeded one does that itself, at its own tick.
     fn pause(&mut self) -> Result<()> {
-        if self.replay_hint.is_none() {
+        if self.seed.is_none() {
             return Ok(self.emulator.set_idle(true)?);
         }
         let deadline = Instant::now() + SILENCE_OF_A_HANG;
@@ -274,7 +274,7 @@ impl Machine {
         let _ = self.console.refresh();
         let _ = self.emulator.process.kill();
         self.failure = Some(cause.to_owned());
-        let hint = self.replay_hint.as_deref().unwrap_or_default();
+        let hint = self.seed.map(replay_hint).unwrap_or_default();
         anyhow!("{cause}\nthe host's log ends:\n{}{hint}", self.console.tail())
     }
 }

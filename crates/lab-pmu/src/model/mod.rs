@@ -92,6 +92,15 @@ pub struct Pmu {
     pmi_in_flight: Option<u32>,
 }
 
+/// The positions of the bits that are set.
+fn bits(mut set: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        bit
+    })
+}
+
 impl Pmu {
     /// A PMU just out of reset, whose PMIs trail their overflows by `skid` ticks.
     pub fn new(shape: Shape, skid: u32) -> Self {
@@ -164,18 +173,21 @@ impl Pmu {
         arrived
     }
 
+    /// The counters that are counting, laid out as in GLOBAL_CTRL.
+    fn running(&self) -> u64 {
+        let is_frozen = self.global_status & COUNTERS_FROZEN != 0;
+        if is_frozen { 0 } else { self.programmed & self.global_ctrl }
+    }
+
     /// Offers a tick to those of these counters that are running.
     fn count(&mut self, tick: &Tick, counters: u64) {
-        let frozen = self.global_status & COUNTERS_FROZEN != 0;
-        let mut running = if frozen { 0 } else { counters & self.global_ctrl };
+        let running = self.running() & counters;
         // Real microcode spoils it at each transaction, even a speculative one. Bochs has no TSX,
         // so this is a machine on which every instruction might have been one.
         if running >> TSX_COUNTER & 1 == 1 && self.shape.force_abort && !self.force_abort {
             self.counters[TSX_COUNTER].value = 0;
         }
-        while running != 0 {
-            let bit = running.trailing_zeros() as usize;
-            running &= running - 1;
+        for bit in bits(running) {
             if self.counters[bit].count(tick) {
                 self.global_status |= 1 << bit;
                 if self.interrupting >> bit & 1 == 1 {

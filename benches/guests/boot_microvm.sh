@@ -8,6 +8,8 @@ folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 cp exercise_disk "$folder/init"
 (cd "$folder" && echo init | cpio -o -H newc > initramfs 2> /dev/null)
+# QEMU loads it over the ACPI tables in the last page of memory, unless it is of whole pages.
+truncate -s $((($(wc -c < "$folder/initramfs") + 4095) / 4096 * 4096)) "$folder/initramfs"
 head -c 16777216 /dev/zero > "$folder/disk"
 
 if [ "$1" = qemu ]; then

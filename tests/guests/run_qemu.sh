@@ -16,6 +16,8 @@ reboot -f
 INIT
 chmod +x "$root/init"
 (cd "$root" && find . | cpio -o -H newc 2> /dev/null) > qemu.cpio
+# QEMU loads it over the ACPI tables in the last page of memory, unless it is of whole pages.
+truncate -s $((($(wc -c < qemu.cpio) + 4095) / 4096 * 4096)) qemu.cpio
 
 ./qemu-system-x86_64 -L . -machine microvm,pit=off,pic=off,rtc=off -accel kvm -cpu "${1:-host,vmx=off}" \
 	-m 128 -nodefaults -no-user-config -display none -no-reboot -serial stdio \

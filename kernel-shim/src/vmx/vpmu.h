@@ -117,14 +117,14 @@ struct vpmu_vcpu {
 	u8 loaded;
 	/* Those that the VMCS lets the guest at.  It follows @loaded at each entry. */
 	u8 exposed;
-	bool lvtpc_exposed;
 	/* Slow-path exits in a row at which the guest had no use for the hardware. */
 	u8 idle_exits;
 	/* The VMCS lets NMIs into the guest. */
 	bool direct;
 	/* A PMI has masked LVTPC, and the guest has not written it since. */
 	bool pmi_in_service;
-	bool lint1_unmasked;
+	/* VPMU_ENTRY_LINT1_UNMASKED, if that held on the CPU of the last load. */
+	u8 lint1_fact;
 	/* The bits that the last load took out of the host's DEBUGCTL. */
 	u16 withheld_debugctl;
 
@@ -226,14 +226,26 @@ void vpmu_nmi_resume(struct kvm_vcpu *vcpu);
 bool vpmu_pmi_in_service(struct kvm_vcpu *vcpu);
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu);
 bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc);
-void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu);
+void vpmu_unblock_nmis(void);
 void vpmu_settle_pmi(struct kvm_vcpu *vcpu);
-void vpmu_nmi_leave(struct kvm_vcpu *vcpu);
+void vpmu_trap_nmis(struct kvm_vcpu *vcpu);
 void vpmu_send_replay(void);
 void vpmu_lvtpc_written(struct kvm_vcpu *vcpu);
 void vpmu_raise_emulated_pmi(struct kvm_vcpu *vcpu);
 
+static __always_inline bool vpmu_guest_blocks_nmis(void)
+{
+	return vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI;
+}
+
 /* vpmu_replay.c: the host's NMIs that a guest swallows */
+struct vpmu_replay {
+	struct hrtimer timer;
+	bool due;
+};
+
+DECLARE_PER_CPU(struct vpmu_replay, vpmu_replays);
+
 void vpmu_replay_init(void);
 void vpmu_replay_drain(void);
 void vpmu_schedule_replay(struct kvm_vcpu *vcpu);

@@ -75,44 +75,31 @@ static void classify_counters(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
 	}
 }
 
-static __always_inline bool has_changed(u32 msr, u64 *known)
+/* Catches up with what a trusted guest has written. */
+void vpmu_read_selectors(struct kvm_vcpu *vcpu)
 {
-	u64 old = *known;
-
-	rdmsrl(msr, *known);
-	return *known != old;
-}
-
-static noinline void adopt_selectors(struct vpmu_vcpu *vpmu, struct kvm_pmu *pmu)
-{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	/* KVM calls IN_TXCP reserved, as only one counter has it. */
 	u64 valid = ~pmu->reserved_bits | pmu->raw_event_mask;
+	u64 changed = vpmu->fixed_ctrl;
 	u32 i;
+
+	rdmsrl(MSR_CORE_PERF_FIXED_CTR_CTRL, vpmu->fixed_ctrl);
+	changed ^= vpmu->fixed_ctrl;
+	for (i = 0; i < pmu->nr_arch_gp_counters; i++) {
+		u64 known = vpmu->selectors[i];
+
+		rdmsrl(MSR_P6_EVNTSEL0 + i, vpmu->selectors[i]);
+		changed |= known ^ vpmu->selectors[i];
+	}
+	if (!changed)
+		return;
 
 	for (i = 0; i < pmu->nr_arch_gp_counters; i++)
 		pmu->gp_counters[i].eventsel = vpmu->selectors[i] & valid;
 	pmu->fixed_ctr_ctrl = vpmu->fixed_ctrl & ~pmu->fixed_ctr_ctrl_rsvd;
 	classify_counters(vpmu, pmu);
-}
-
-/* Catches up with what a trusted guest has written, for these of its counters. */
-static __always_inline void read_selectors(struct kvm_vcpu *vcpu, u64 counters)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	bool changed = false;
-	u32 gp;
-
-	for (gp = counters; gp; gp &= gp - 1)
-		changed |= has_changed(MSR_P6_EVNTSEL0 + __ffs(gp), &vpmu->selectors[__ffs(gp)]);
-	if (counters >> KVM_FIXED_PMC_BASE_IDX)
-		changed |= has_changed(MSR_CORE_PERF_FIXED_CTR_CTRL, &vpmu->fixed_ctrl);
-	if (changed)
-		adopt_selectors(vpmu, vcpu_to_pmu(vcpu));
-}
-
-void vpmu_read_selectors(struct kvm_vcpu *vcpu)
-{
-	read_selectors(vcpu, ~vcpu_to_pmu(vcpu)->global_ctrl_rsvd);
 }
 
 /* A guest that reads the real selectors must find even a disabled one there. */
@@ -234,25 +221,40 @@ static noinline void increment_counters(struct kvm_vcpu *vcpu, unsigned long cou
 		vpmu_raise_emulated_pmi(vcpu);
 }
 
-/* Returns those of the counters that have an event, without reading the rest. */
-static __always_inline u64 read_selectors_in_use(struct kvm_vcpu *vcpu, u64 counters)
+static __always_inline void count_event(struct kvm_vcpu *vcpu, u64 eventsel, u64 counters)
 {
-	u64 in_use;
+	counters &= eventsel == kvm_pmu_eventsel.INSTRUCTIONS_RETIRED ?
+		    to_vpmu(vcpu)->on_instructions : to_vpmu(vcpu)->on_branches;
+	if (counters)
+		increment_counters(vcpu, counters);
+}
 
+static noinline void read_selectors_and_count(struct kvm_vcpu *vcpu, u64 eventsel)
+{
 	guard(irqsave)();
-	if (!to_vpmu(vcpu)->loaded)
-		return counters;
+	if (to_vpmu(vcpu)->loaded)
+		vpmu_read_selectors(vcpu);
+	count_event(vcpu, eventsel, vcpu_to_pmu(vcpu)->global_ctrl);
+}
 
-	rdmsrl(VPMU_MSR_GLOBAL_INUSE, in_use);
-	read_selectors(vcpu, counters & in_use);
-	return counters & in_use;
+/* The upper half of a selector has no say in whether an emulated instruction counts. */
+static __always_inline bool selectors_are_known(struct vpmu_vcpu *vpmu, u64 counters)
+{
+	unsigned long gp;
+
+	for (gp = (u32)counters; gp; gp &= gp - 1) {
+		if ((u32)__rdmsr(MSR_P6_EVNTSEL0 + __ffs(gp)) != (u32)vpmu->selectors[__ffs(gp)])
+			return false;
+	}
+	return !(counters >> KVM_FIXED_PMC_BASE_IDX) ||
+	       (u32)__rdmsr(MSR_CORE_PERF_FIXED_CTR_CTRL) == (u32)vpmu->fixed_ctrl;
 }
 
 /* An instruction that exits never retires, so the hardware has not counted it. */
 bool vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	unsigned long counters = vcpu_to_pmu(vcpu)->global_ctrl;
+	u64 counters = vcpu_to_pmu(vcpu)->global_ctrl;
 
 	if (!vpmu->mode)
 		return false;
@@ -261,12 +263,18 @@ bool vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel)
 	if (vpmu->domain_scope)
 		return true;
 
-	if (vpmu->loaded & VPMU_SELECTORS)
-		counters = read_selectors_in_use(vcpu, counters);
-	counters &= eventsel == kvm_pmu_eventsel.INSTRUCTIONS_RETIRED ? vpmu->on_instructions :
-									vpmu->on_branches;
-	if (counters)
-		increment_counters(vcpu, counters);
+	/*
+	 * IRQs may be on, so the registers may be saved meanwhile.  Only the next
+	 * entry loads them again, so if they are still loaded, they were throughout.
+	 */
+	if (READ_ONCE(vpmu->loaded) & VPMU_SELECTORS) {
+		counters &= __rdmsr(VPMU_MSR_GLOBAL_INUSE);
+		if (unlikely(!selectors_are_known(vpmu, counters) || !READ_ONCE(vpmu->loaded))) {
+			read_selectors_and_count(vcpu, eventsel);
+			return true;
+		}
+	}
+	count_event(vcpu, eventsel, counters);
 	return true;
 }
 

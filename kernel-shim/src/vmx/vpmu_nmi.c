@@ -75,6 +75,12 @@ static bool lvt_masked(u32 reg)
 	return apic->read(reg) & APIC_LVT_MASKED;
 }
 
+/* The local APIC has delivered the PMI that LVTPC was armed for. */
+static __always_inline bool lvtpc_has_fired(void)
+{
+	return this_cpu_read(nmi_state.armed) && lvt_masked(APIC_LVTPC);
+}
+
 static void set_lvtpc_mask(bool masked)
 {
 	apic->write(APIC_LVTPC, APIC_DM_NMI | (masked ? APIC_LVT_MASKED : 0));
@@ -174,7 +180,7 @@ static void notice_direct_pmi(void)
 	u8 path = this_cpu_read(nmi_state.pmi_path);
 	struct kvm_vcpu *vcpu;
 
-	if (!this_cpu_read(nmi_state.armed) || !lvt_masked(APIC_LVTPC))
+	if (!lvtpc_has_fired())
 		return;
 
 	if (unlikely(path != PMI_TO_GUEST)) {
@@ -211,7 +217,7 @@ static void disarm_lvtpc(void)
 
 	/* A PMI that beat the mask must arrive while it can be claimed. */
 	set_lvtpc_mask(true);
-	udelay(USUAL_SKID_US);
+	ndelay(MASK_TO_NMI_NS);
 	this_cpu_write(nmi_state.armed, NULL);
 }
 
@@ -236,7 +242,7 @@ bool vpmu_pmi_in_service(struct kvm_vcpu *vcpu)
 {
 	lockdep_assert_irqs_disabled();
 
-	if (to_vpmu(vcpu)->loaded && this_cpu_read(nmi_state.armed) && lvt_masked(APIC_LVTPC))
+	if (to_vpmu(vcpu)->loaded && lvtpc_has_fired())
 		return true;
 	return READ_ONCE(to_vpmu(vcpu)->pmi_in_service);
 }
@@ -260,7 +266,7 @@ void vpmu_nmi_load(struct kvm_vcpu *vcpu)
 
 	this_cpu_write(nmi_state.host_lvtpc, apic->read(APIC_LVTPC));
 	set_lvtpc_mask(true);
-	to_vpmu(vcpu)->lint1_unmasked = !lvt_masked(APIC_LVT1);
+	to_vpmu(vcpu)->lint1_fact = lvt_masked(APIC_LVT1) ? 0 : VPMU_ENTRY_LINT1_UNMASKED;
 
 	/* If the PMI has come meanwhile, its handler may have undone the mask. */
 	if (departed && !this_cpu_xchg(nmi_state.departed, NULL))
@@ -333,7 +339,7 @@ void vpmu_send_replay(void)
 static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	u32 facts = 0;
+	u32 facts = vpmu->lint1_fact;
 	u8 veto;
 
 	/* What the guest can change without an exit has no say, and GLOBAL_CTRL is such. */
@@ -341,18 +347,16 @@ static bool may_go_direct(struct kvm_vcpu *vcpu, u32 guest_lvtpc)
 		facts |= VPMU_ENTRY_PMI_ARMED;
 	if ((guest_lvtpc & APIC_MODE_MASK) == APIC_DM_NMI)
 		facts |= VPMU_ENTRY_LVTPC_IN_NMI_MODE;
-	if (vcpu->arch.nmi_pending || vcpu->arch.nmi_injected ||
-	    exec_controls_get(to_vmx(vcpu)) & CPU_BASED_NMI_WINDOW_EXITING)
+	if (unlikely(vcpu->arch.nmi_pending || vcpu->arch.nmi_injected ||
+		     exec_controls_get(to_vmx(vcpu)) & CPU_BASED_NMI_WINDOW_EXITING))
 		facts |= VPMU_ENTRY_NMI_PENDING;
-	if (is_smm(vcpu))
+	if (unlikely(is_smm(vcpu)))
 		facts |= VPMU_ENTRY_IN_SMM;
-	if (vpmu->lint1_unmasked)
-		facts |= VPMU_ENTRY_LINT1_UNMASKED;
 	if (READ_ONCE(ignore_lint1))
 		facts |= VPMU_ENTRY_LINT1_WAIVED;
 
 	veto = vpmu_entry_vetoes[facts];
-	if (veto == VPMU_GO_DIRECT)
+	if (likely(veto == VPMU_GO_DIRECT))
 		return true;
 
 	vpmu->stats.vetoes[veto]++;
@@ -393,46 +397,44 @@ static __always_inline void expose_lvtpc(struct kvm_vcpu *vcpu, bool expose)
 {
 	unsigned long *bitmap = to_vmx(vcpu)->vmcs01.msr_bitmap;
 
-	expose = expose && vpmu_hardware.x2apic && apic_x2apic_mode(vcpu->arch.apic);
-	if (expose)
+	if (expose && vpmu_hardware.x2apic && vcpu->arch.apic_base & X2APIC_ENABLE)
 		vmx_clear_msr_bitmap_write(bitmap, X2APIC_MSR(APIC_LVTPC));
 	else
 		vmx_set_msr_bitmap_write(bitmap, X2APIC_MSR(APIC_LVTPC));
-	to_vpmu(vcpu)->lvtpc_exposed = expose;
 }
 
+/* Undoes what a direct entry did to the VMCS. */
+void vpmu_trap_nmis(struct kvm_vcpu *vcpu)
+{
+	pin_controls_setbit(to_vmx(vcpu), NMI_CONTROLS);
+	expose_lvtpc(vcpu, false);
+	to_vpmu(vcpu)->direct = false;
+}
+
+/* Runs before each entry with the guest's registers loaded. */
 void vpmu_nmi_before_entry(struct kvm_vcpu *vcpu)
 {
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
 	struct vpmu_vcpu *vpmu = &vmx->vpmu;
-	bool direct = false;
+	u32 guest_lvtpc = mirror_lvtpc(vcpu);
 
-	if (vpmu->loaded) {
-		u32 guest_lvtpc = mirror_lvtpc(vcpu);
-
-		direct = vpmu->mode >= KVM_VPMU_MODE_DIRECT && may_go_direct(vcpu, guest_lvtpc);
+	if (vpmu->mode < KVM_VPMU_MODE_DIRECT || !may_go_direct(vcpu, guest_lvtpc)) {
+		if (unlikely(vpmu->direct))
+			vpmu_trap_nmis(vcpu);
+		return;
 	}
 
-	if (direct) {
-		/* Every time: a change of APICv state puts KVM's controls back. */
-		pin_controls_clearbit(vmx, NMI_CONTROLS);
-		/* The guest can now come to block NMIs without KVM injecting one. */
-		vmx->loaded_vmcs->nmi_known_unmasked = false;
-		this_cpu_write(nmi_state.pmi_path, PMI_UNKNOWN);
+	/* Every time, as a change of APICv state or of the APIC's mode puts these back. */
+	pin_controls_clearbit(vmx, NMI_CONTROLS);
+	if (vpmu->mode == KVM_VPMU_MODE_TRUSTED)
+		expose_lvtpc(vcpu, true);
+
+	/* The guest can now come to block NMIs without KVM injecting one. */
+	vmx->loaded_vmcs->nmi_known_unmasked = false;
+	vpmu->direct = true;
+	this_cpu_write(nmi_state.pmi_path, PMI_UNKNOWN);
+	if (unlikely(!this_cpu_read(vpmu_replays.due)))
 		vpmu_schedule_replay(vcpu);
-	} else if (vpmu->direct) {
-		pin_controls_setbit(vmx, NMI_CONTROLS);
-	}
-	vpmu->direct = direct;
-
-	/* Every time too, as a change of the APIC's mode puts the intercept back. */
-	if (vpmu->mode == KVM_VPMU_MODE_TRUSTED || unlikely(vpmu->lvtpc_exposed))
-		expose_lvtpc(vcpu, direct && vpmu->mode == KVM_VPMU_MODE_TRUSTED);
-}
-
-static bool guest_blocks_nmis(void)
-{
-	return vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI;
 }
 
 /*
@@ -451,7 +453,7 @@ bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc)
 		return false;
 
 	/* That blocking lasts into the next entry, so no NMI can reach the host. */
-	if (wants_direct && guest_blocks_nmis())
+	if (wants_direct && vpmu_guest_blocks_nmis())
 		this_cpu_write(nmi_state.pmi_path, PMI_TO_GUEST);
 
 	notice_direct_pmi();
@@ -467,16 +469,10 @@ bool vpmu_nmi_rearm(struct kvm_vcpu *vcpu, u64 lvtpc)
  * Without virtual NMIs, a guest in its NMI handler blocks real ones, and that
  * outlives the exit.  The VMCS remembers it for the next entry.
  */
-void vpmu_nmi_after_exit(struct kvm_vcpu *vcpu)
+void vpmu_unblock_nmis(void)
 {
-	bool blocked = !to_vmx(vcpu)->fail && guest_blocks_nmis();
-
-	to_vpmu(vcpu)->conduct.blocks_nmis = blocked;
-	if (!blocked)
-		return;
-
 	/* An NMI that is on its way now arrives long before anything relies on this. */
-	if (this_cpu_read(nmi_state.armed) && lvt_masked(APIC_LVTPC))
+	if (lvtpc_has_fired())
 		this_cpu_write(nmi_state.pmi_path, PMI_TO_GUEST);
 
 	this_cpu_write(nmi_state.unblocking, true);
@@ -496,20 +492,6 @@ void vpmu_settle_pmi(struct kvm_vcpu *vcpu)
 		kvm_pmu_deliver_pmi(vcpu);
 	if (to_vpmu(vcpu)->pmi_in_service)
 		*(u32 *)(vcpu->arch.apic->regs + APIC_LVTPC) |= APIC_LVT_MASKED;
-}
-
-/* Hands NMIs and LVTPC back to stock KVM. */
-void vpmu_nmi_leave(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-
-	if (vpmu->direct)
-		pin_controls_setbit(to_vmx(vcpu), NMI_CONTROLS);
-	expose_lvtpc(vcpu, false);
-	vpmu_settle_pmi(vcpu);
-
-	vpmu->direct = false;
-	vpmu->pmi_in_service = false;
 }
 
 void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)

@@ -29,12 +29,7 @@ static unsigned int __read_mostly replay_ms = 10;
 module_param_named(vpmu_replay_ms, replay_ms, uint, 0644);
 MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
 
-struct replay {
-	struct hrtimer timer;
-	bool due;
-};
-
-static DEFINE_PER_CPU(struct replay, replays);
+DEFINE_PER_CPU(struct vpmu_replay, vpmu_replays);
 
 /*
  * A guest that keeps NMIs blocked, or takes one after another, delays or swallows
@@ -66,13 +61,12 @@ static void judge_conduct(struct kvm_vcpu *vcpu)
 
 static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
 {
-	struct replay *replay = container_of(timer, struct replay, timer);
 	struct kvm_vcpu *vcpu = this_cpu_read(vpmu_loaded_vcpu);
 
-	WRITE_ONCE(replay->due, false);
+	WRITE_ONCE(container_of(timer, struct vpmu_replay, timer)->due, false);
 
 	/* Even a pinned timer moves when its CPU goes offline. */
-	if (replay != this_cpu_ptr(&replays))
+	if (timer != this_cpu_ptr(&vpmu_replays.timer))
 		return HRTIMER_NORESTART;
 
 	vpmu_send_replay();
@@ -82,17 +76,13 @@ static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
 	return HRTIMER_NORESTART;
 }
 
-/* Every direct entry comes here, so each is followed by a replay within the bound. */
+/* A direct entry comes here unless a replay is due, so one follows each within the bound. */
 void vpmu_schedule_replay(struct kvm_vcpu *vcpu)
 {
-	u32 delay_ms;
+	u32 delay_ms = clamp(READ_ONCE(replay_ms), MIN_REPLAY_MS, MAX_REPLAY_MS);
 
-	if (likely(this_cpu_read(replays.due)))
-		return;
-
-	delay_ms = clamp(READ_ONCE(replay_ms), MIN_REPLAY_MS, MAX_REPLAY_MS);
-	this_cpu_write(replays.due, true);
-	hrtimer_start(this_cpu_ptr(&replays.timer), ms_to_ktime(delay_ms),
+	this_cpu_write(vpmu_replays.due, true);
+	hrtimer_start(this_cpu_ptr(&vpmu_replays.timer), ms_to_ktime(delay_ms),
 		      HRTIMER_MODE_REL_PINNED_HARD);
 	to_vpmu(vcpu)->stats.nmi_replays++;
 }
@@ -112,7 +102,7 @@ int vpmu_request_replay(struct kvm_vcpu *vcpu)
 
 	/* With no replay due, no guest can have swallowed anything on this CPU. */
 	guard(irqsave)();
-	if (this_cpu_read(replays.due))
+	if (this_cpu_read(vpmu_replays.due))
 		vpmu_send_replay();
 	return 0;
 }
@@ -122,7 +112,7 @@ void __init vpmu_replay_init(void)
 	int cpu;
 
 	for_each_possible_cpu(cpu) {
-		struct hrtimer *timer = per_cpu_ptr(&replays.timer, cpu);
+		struct hrtimer *timer = per_cpu_ptr(&vpmu_replays.timer, cpu);
 
 		hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
 		timer->function = replay_nmis;
@@ -135,7 +125,7 @@ void vpmu_replay_drain(void)
 	int cpu;
 
 	for_each_possible_cpu(cpu) {
-		while (hrtimer_active(per_cpu_ptr(&replays.timer, cpu)))
+		while (hrtimer_active(per_cpu_ptr(&vpmu_replays.timer, cpu)))
 			fsleep(USEC_PER_MSEC);
 	}
 }

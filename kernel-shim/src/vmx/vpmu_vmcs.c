@@ -156,12 +156,15 @@ static __always_inline bool prepare_pmu(struct kvm_vcpu *vcpu)
 		vpmu_load(vcpu);
 	if (unlikely(vpmu->exposed != vpmu->loaded))
 		expose_what_is_loaded(vcpu);
-	if (vpmu->loaded)
-		prepare_global_ctrl(vcpu);
+	if (!vpmu->loaded) {
+		if (unlikely(vpmu->direct))
+			vpmu_trap_nmis(vcpu);
+		return vpmu_shares_pmu();
+	}
 
-	if (vpmu->loaded || unlikely(vpmu->direct))
-		vpmu_nmi_before_entry(vcpu);
-	return !vpmu->loaded && vpmu_shares_pmu();
+	prepare_global_ctrl(vcpu);
+	vpmu_nmi_before_entry(vcpu);
+	return false;
 }
 
 static noinline bool before_traced_entry(struct kvm_vcpu *vcpu)
@@ -221,17 +224,18 @@ void vpmu_resume_at(struct kvm_vcpu *vcpu, unsigned long rip)
 }
 
 /* The exit that ends each PMI. */
-static __always_inline bool rearm_in_place(struct kvm_vcpu *vcpu)
+static __always_inline bool exited_to_write_lvtpc(struct kvm_vcpu *vcpu)
 {
-	unsigned long rip;
-	u64 lvtpc;
+	return to_vmx(vcpu)->exit_reason.full == EXIT_REASON_MSR_WRITE &&
+	       (u32)kvm_rcx_read(vcpu) == X2APIC_MSR(APIC_LVTPC);
+}
 
-	if (to_vmx(vcpu)->exit_reason.full != EXIT_REASON_MSR_WRITE ||
-	    (u32)kvm_rcx_read(vcpu) != X2APIC_MSR(APIC_LVTPC))
-		return false;
+/* Out of line, so that other exits need not save the registers that this uses. */
+static noinline bool rearm_in_place(struct kvm_vcpu *vcpu)
+{
+	unsigned long rip = vmcs_readl(GUEST_RIP);
+	u64 lvtpc = kvm_read_edx_eax(vcpu);
 
-	rip = vmcs_readl(GUEST_RIP);
-	lvtpc = kvm_read_edx_eax(vcpu);
 	if ((u32)rip >= U32_MAX - WRMSR_LENGTH ||
 	    vmcs_read32(VM_EXIT_INSTRUCTION_LEN) != WRMSR_LENGTH || !is_plain_step(vcpu) ||
 	    !vpmu_nmi_rearm(vcpu, lvtpc))
@@ -258,14 +262,17 @@ static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
 	pmu->global_ctrl = vpmu->exit_store.value & ~pmu->global_ctrl_rsvd;
 	if (traced && vpmu_write_cr3_in_place(vcpu))
 		return true;
-	if (rearm_in_place(vcpu)) {
+	if (exited_to_write_lvtpc(vcpu) && rearm_in_place(vcpu)) {
 		if (traced)
 			vpmu_trace_enter(vcpu, &vpmu->trace, vcpu->arch.cr3);
 		return true;
 	}
 
-	if (vpmu->direct)
-		vpmu_nmi_after_exit(vcpu);
+	if (vpmu->direct) {
+		vpmu->conduct.blocks_nmis = !to_vmx(vcpu)->fail && vpmu_guest_blocks_nmis();
+		if (unlikely(vpmu->conduct.blocks_nmis))
+			vpmu_unblock_nmis();
+	}
 	if (unlikely(vpmu->domain_scope))
 		vpmu_domain_after_exit(vcpu);
 	return false;
@@ -301,6 +308,9 @@ void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu)
 		mode = KVM_VPMU_MODE_NONE;
 
 	vpmu_put(vcpu);
+	/* The last entry may have exposed more than the new mode allows. */
+	if (vpmu->direct)
+		vpmu_trap_nmis(vcpu);
 
 	if (mode && !vpmu->mode) {
 		kvm_for_each_pmc(pmu, pmc, i, pmu->all_valid_pmc_idx)
@@ -310,7 +320,8 @@ void vpmu_follow_vm_mode(struct kvm_vcpu *vcpu)
 			pmu->global_status_rsvd &= ~STRAY_STATUS_FLAGS;
 	} else if (!mode && vpmu->mode) {
 		expose_what_is_loaded(vcpu);
-		vpmu_nmi_leave(vcpu);
+		vpmu_settle_pmi(vcpu);
+		vpmu->pmi_in_service = false;
 		reprogram_counters(pmu, ~pmu->global_ctrl_rsvd);
 	}
 

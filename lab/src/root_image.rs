@@ -45,7 +45,7 @@ pub fn with_copied_files(config: &Config) -> Result<Image> {
 
 /// Completes the image and writes it out. Returns its size.
 pub fn write(mut image: Image, config: &Config, kernel: &HostKernel, output: &Path) -> Result<u64> {
-    let scripts = build::workspace().join("crates/lab/host");
+    let scripts = build::workspace().join("lab/host");
     let script = |name: &str| std::fs::read(scripts.join(name));
     image.add_bytes("/init".as_ref(), script("init")?, 0o755);
     for name in ["load-kvm", "unthrottle-perf"] {

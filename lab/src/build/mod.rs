@@ -36,5 +36,5 @@ pub(crate) use tree::Tree;
 
 /// The root of the checkout.
 pub fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is crates/lab")
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in the checkout")
 }

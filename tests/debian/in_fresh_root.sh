@@ -49,7 +49,7 @@ exec chroot "$1" sh /enter
 START
 
 cd "$staging"
-mmdebstrap --variant=essential --include=gcc,libc6-dev --format=null \
+mmdebstrap --mode=unshare --variant=essential --include=gcc,libc6-dev --format=null \
 	--customize-hook='mkdir -p "$1/opt/rust" "$1/home/user/checkout" "$1/etc/ssl/certs"' \
 	--customize-hook='tar-in rust.tar /opt/rust' \
 	--customize-hook='tar-in checkout.tar /home/user/checkout' \

@@ -42,7 +42,9 @@ pub fn bootstrap(folder: &Path, options: &[&str], target: &str) -> Result<String
     let mirror = Mirror::of_this_machine()?;
     let step = Step::begin("Making a Debian system");
     let mut mmdebstrap = Command::new("mmdebstrap");
-    mmdebstrap.current_dir(folder).arg(format!("--keyring={KEYRING}")).args(options);
+    // Even as root its mounts stay in a namespace, where no other process can keep them busy.
+    mmdebstrap.current_dir(folder).arg("--mode=unshare");
+    mmdebstrap.arg(format!("--keyring={KEYRING}")).args(options);
     mmdebstrap.args([TRIXIE.codename, target, mirror.url()]);
     let log = step.run(mmdebstrap)?;
     step.finish();

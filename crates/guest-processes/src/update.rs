@@ -1,7 +1,7 @@
 //! What the agent tells the host. Profiles store these and snapshots hold agents, so the enums may
 //! only gain variants, at their ends.
 
-use linux_perf_data::linux_perf_event_reader::{
+use linux_perf_event_reader::{
     ContextSwitchRecord, EventRecord, Mmap2FileId, RawData, RawEventRecord,
 };
 use serde::{Deserialize, Serialize};

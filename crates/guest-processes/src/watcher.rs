@@ -2,9 +2,8 @@
 
 use std::io;
 
-use linux_perf_data::Endianness;
-use linux_perf_data::linux_perf_event_reader::{
-    EventRecord, PerfEventAttr, RawData, RawEventRecord, RecordParseInfo, RecordType,
+use linux_perf_event_reader::{
+    Endianness, EventRecord, PerfEventAttr, RawData, RawEventRecord, RecordParseInfo, RecordType,
 };
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl;

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::input::at_most;
 use crate::{Clocks, Counts, Decoder, Run};
+use perf_data::at_most;
 
 /// perf pads each chunk to a multiple of eight bytes.
 const MOST_PADDING: usize = 7;

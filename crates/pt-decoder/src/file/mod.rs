@@ -2,7 +2,6 @@
 
 mod aux_stream;
 mod error;
-mod input;
 mod merge;
 mod perf;
 mod print;
@@ -13,7 +12,7 @@ use std::fmt;
 use std::io::{self, Read};
 
 pub use error::Error;
-use input::Input;
+use perf_data::{Input, MAGIC};
 pub use print::{print_counts, print_timeline};
 pub use summary::Summary;
 
@@ -69,10 +68,10 @@ type Sink<'a> = &'a mut dyn FnMut(Source, Run) -> io::Result<()>;
 fn read(mut input: impl Read, sink: Option<Sink>) -> Result<Summary, Error> {
     let mut input = Input::new(&mut input);
     let mut magic = Vec::new();
-    input.read_into(&mut magic, perf::MAGIC.len())?;
+    input.read_into(&mut magic, MAGIC.len() as u64).map_err(Error::Read)?;
     let summary = match &magic[..] {
         [] => return Err(Error::Empty),
-        perf::MAGIC => perf::read(input, sink)?,
+        MAGIC => perf::read(input, sink)?,
         b"2ELIFREP" | b"PERFFILE" => return Err(Error::ForeignFormat),
         start => read_raw(start, input, sink)?,
     };
@@ -83,10 +82,10 @@ fn read_raw(start: &[u8], mut input: Input, sink: Option<Sink>) -> Result<Summar
     let mut merge = merge::Merge::new(0, sink);
     let mut decoder = Decoder::new(Clocks::default());
     decoder.feed(start, |run| merge.push(Source::Unknown, run));
-    input.stream(u64::MAX, |bytes| {
+    while let bytes @ [_, ..] = input.piece(u64::MAX).map_err(Error::Read)? {
         decoder.feed(bytes, |run| merge.push(Source::Unknown, run));
-        merge.check()
-    })?;
+        merge.check()?;
+    }
     decoder.mark_gap(|run| merge.push(Source::Unknown, run));
     let mut summary = Summary { counts: decoder.counts().clone(), ..Summary::default() };
     merge.finish(&mut summary)?;

@@ -1,23 +1,15 @@
-//! Walks the records of a `perf.data`.
+//! Finds the traces among the records of a `perf.data`.
 
 use std::collections::BTreeMap;
 
+use perf_data::{Fields, Input, Reader, kind};
+
 use super::aux_stream::AuxStream;
-use super::input::{Fields, Input};
 use super::merge::Merge;
 use super::setup::Setup;
 use super::{Error, Sink, Source, Summary};
 use crate::Kind;
 
-pub const MAGIC: &[u8] = b"PERFILE2";
-const PIPE_HEADER_SIZE: u64 = 16;
-const RECORD_HEADER_SIZE: usize = 8;
-
-const RECORD_AUX: u32 = 11;
-const RECORD_HEADER_ATTR: u32 = 64;
-const RECORD_HEADER_TRACING_DATA: u32 = 66;
-const RECORD_AUXTRACE_INFO: u32 = 70;
-const RECORD_AUXTRACE: u32 = 71;
 const AUX_FLAG_TRUNCATED: u64 = 1;
 
 const MERGE_WINDOW: usize = 1 << 20;
@@ -37,88 +29,48 @@ impl From<Error> for Halt {
     }
 }
 
-fn ensure(condition: bool, otherwise: &'static str) -> Result<(), Halt> {
-    if condition { Ok(()) } else { Err(Halt::Damage(otherwise)) }
-}
-
-fn whole(complete: bool) -> Result<(), Halt> {
-    ensure(complete, "it is truncated")
+impl From<perf_data::Error> for Halt {
+    fn from(error: perf_data::Error) -> Self {
+        match error {
+            perf_data::Error::Damaged(reason) => Self::Damage(reason),
+            perf_data::Error::Read(error) => Self::Failure(Error::Read(error)),
+        }
+    }
 }
 
 /// Reads what follows the magic number.
 pub fn read(input: Input, sink: Option<Sink>) -> Result<Summary, Error> {
-    let mut reader = Reader {
-        input,
+    let mut reader = Reader::new(input);
+    let mut trace = Trace {
         merge: Merge::new(MERGE_WINDOW, sink),
         setup: Setup::default(),
         streams: BTreeMap::new(),
         summary: Summary::default(),
     };
-    match reader.read_all() {
+    match trace.read_records(&mut reader) {
         Ok(()) => {}
-        Err(Halt::Damage(reason)) => reader.summary.damage = Some((reader.input.offset(), reason)),
+        Err(Halt::Damage(reason)) => trace.summary.damage = Some((reader.offset(), reason)),
         Err(Halt::Failure(error)) => return Err(error),
     }
-    reader.finish()
+    trace.finish()
 }
 
-struct Reader<'i, 's> {
-    input: Input<'i>,
-    merge: Merge<'s>,
+struct Trace<'a> {
+    merge: Merge<'a>,
     setup: Setup,
     streams: BTreeMap<Source, AuxStream>,
     summary: Summary,
 }
 
-impl Reader<'_, '_> {
-    fn read_all(&mut self) -> Result<(), Halt> {
-        let mut buffer = Vec::new();
-        whole(self.input.read_into(&mut buffer, 8)?)?;
-        if Fields(&buffer).u64(0) == PIPE_HEADER_SIZE {
-            return self.read_records(None);
-        }
-        whole(self.input.read_into(&mut buffer, 5 * 8)?)?;
-        let [attr_size, attrs_offset, attrs_size, data_offset, data_size] =
-            std::array::from_fn(|index| Fields(&buffer).u64(8 * index));
-
-        // `perf inject` can put the attributes after the data, which is too late to use them.
-        if attrs_offset < data_offset {
-            let size = u16::try_from(attr_size).unwrap_or(0);
-            ensure(size != 0, "its event attributes have an impossible size")?;
-            self.skip_to(attrs_offset)?;
-            for _ in 0..attrs_size / attr_size {
-                whole(self.input.read_into(&mut buffer, size.into())?)?;
-                self.setup.add_event(Fields(&buffer));
-            }
-        }
-        self.skip_to(data_offset)?;
-        // perf fills in the size as it exits.
-        self.read_records((data_size != 0).then(|| data_offset.saturating_add(data_size)))?;
-        ensure(data_size != 0, "perf did not finish writing it")
-    }
-
-    fn skip_to(&mut self, offset: u64) -> Result<(), Halt> {
-        ensure(offset >= self.input.offset(), "its sections overlap")?;
-        whole(self.input.skip(offset - self.input.offset())?)
-    }
-
-    fn read_records(&mut self, end: Option<u64>) -> Result<(), Halt> {
-        let mut buffer = Vec::new();
-        while end.is_none_or(|end| self.input.offset() < end) {
-            if !self.input.read_into(&mut buffer, RECORD_HEADER_SIZE)? {
-                return whole(end.is_none() && buffer.is_empty());
-            }
-            let (kind, size) = (Fields(&buffer).u32(0), usize::from(Fields(&buffer).u16(6)));
-            ensure(size >= RECORD_HEADER_SIZE, "a record is shorter than its header")?;
-            whole(self.input.read_into(&mut buffer, size - RECORD_HEADER_SIZE)?)?;
-            let record = Fields(&buffer);
-            match kind {
-                RECORD_HEADER_ATTR => self.setup.add_event(record),
-                RECORD_AUXTRACE_INFO => self.setup.add_auxtrace_info(record),
-                RECORD_AUX => self.note_loss(record)?,
-                // These two are followed by data that their size leaves out.
-                RECORD_AUXTRACE => self.read_chunk(record)?,
-                RECORD_HEADER_TRACING_DATA => whole(self.input.skip(record.u32(0).into())?)?,
+impl Trace<'_> {
+    fn read_records(&mut self, reader: &mut Reader) -> Result<(), Halt> {
+        reader.read_header()?;
+        while let Some(record) = reader.next_record()? {
+            match record.kind {
+                kind::HEADER_ATTR => self.setup.add_event(record.body),
+                kind::AUXTRACE_INFO => self.setup.add_auxtrace_info(record.body),
+                kind::AUX => self.note_loss(record.body)?,
+                kind::AUXTRACE => self.read_chunk(Fields(&Vec::from(record.body.0)), reader)?,
                 _ => {}
             }
         }
@@ -139,8 +91,8 @@ impl Reader<'_, '_> {
         Ok(())
     }
 
-    fn read_chunk(&mut self, record: Fields) -> Result<(), Halt> {
-        let (size, offset, reference) = (record.u64(0), record.u64(8), record.u64(16));
+    fn read_chunk(&mut self, record: Fields, reader: &mut Reader) -> Result<(), Halt> {
+        let (offset, reference) = (record.u64(8), record.u64(16));
         let (tid, cpu) = (record.u32(28), record.u32(32));
         if self.setup.is_other_hardware() {
             return Err(Error::NoPtData.into());
@@ -150,14 +102,15 @@ impl Reader<'_, '_> {
         let merge = &mut self.merge;
         let continues = stream.start_chunk(offset, reference, &mut |run| merge.push(source, run));
         self.summary.gaps += u64::from(!continues);
-        whole(self.input.stream(size, |bytes| {
+        while let Some(bytes) = reader.next_payload()? {
             stream.feed(bytes, &mut |run| merge.push(source, run));
-            merge.check()
-        })?)
+            merge.check()?;
+        }
+        Ok(())
     }
 
     fn finish(self) -> Result<Summary, Error> {
-        let Self { mut merge, setup, mut streams, mut summary, .. } = self;
+        let Self { mut merge, setup, mut streams, mut summary } = self;
         for (&source, stream) in &mut streams {
             summary.counts += stream.finish(&mut |run| merge.push(source, run));
         }
@@ -180,7 +133,8 @@ fn stream<'a>(
     setup: &Setup,
     source: Source,
 ) -> Result<&'a mut AuxStream, Halt> {
-    let has_room = streams.len() < MOST_STREAMS || streams.contains_key(&source);
-    ensure(has_room, "it has more than 16,384 streams")?;
+    if streams.len() == MOST_STREAMS && !streams.contains_key(&source) {
+        return Err(Halt::Damage("it has more than 16,384 streams"));
+    }
     Ok(streams.entry(source).or_insert_with(|| AuxStream::new(setup.clocks())))
 }

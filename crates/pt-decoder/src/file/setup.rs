@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Source;
-use super::input::Fields;
 use crate::Clocks;
+use perf_data::Fields;
 
 const AUXTRACE_INTEL_PT: u32 = 1;
 /// A host has far fewer PMUs, so only a damaged file reaches this.

@@ -4,13 +4,12 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use guest_processes::{Clocks, Event, Processes};
-use linux_perf_data::PerfFileRecord;
-use linux_perf_data::linux_perf_event_reader::{
+use linux_perf_event_reader::{
     AttrFlags, ClockId, CpuMode, EventRecord, HardwareEventId, PerfClock, PerfEventAttr,
     PerfEventType, RecordType, SampleRecord, SamplingPolicy, SoftwareCounterType,
 };
 
-use super::perf_data;
+use super::perf_data::{self, Events};
 use super::symbols::Symbols;
 use super::tally::Tally;
 use crate::Error;
@@ -70,49 +69,42 @@ pub fn merge(
     let refuse =
         |cause: &dyn std::fmt::Display| Error::new(format!("merge {path:?}"), cause, AGAIN);
     let file = perf_data::open(path).ok_or_else(|| refuse(&"it is not a perf.data"))?;
-    let (mut reader, mut is_truncated) = perf_data::parse(file).map_err(|error| refuse(&error))?;
+    // Only the first event that measures time is used, as a second would count the same time again.
+    let timing_event = |events: &Events| {
+        events
+            .attrs
+            .iter()
+            .enumerate()
+            .find_map(|(index, event)| Some((index, *event, rate_of(event, tsc_khz)?)))
+    };
 
-    // A second event would count the same time again.
-    let mut events = reader.perf_file.event_attributes().iter().map(|event| event.attr).enumerate();
-    let (index, event, rate) = (events
-        .find_map(|(index, event)| Some((index, event, rate_of(&event, tsc_khz)?))))
-    .ok_or_else(|| refuse(&"it samples neither cycles nor a clock"))?;
-    if event.flags.intersects(AttrFlags::EXCLUDE_KERNEL | AttrFlags::EXCLUDE_USER) {
-        tally.warn(format!(
-            "{path:?} leaves out the guest's kernel or its user mode; record with neither :u nor :k"
-        ));
-    }
-    let fixed_period =
-        if let SamplingPolicy::Period(period) = event.sampling_policy { period.get() } else { 0 };
-
-    let (mut processes, mut times) = (Processes::default(), None::<(u64, u64)>);
+    let (mut processes, mut times, mut chosen) = (Processes::default(), None::<(u64, u64)>, None);
     // Perf ends with a total of its own, which has what the other records miss.
     let (mut lost_records, mut lost_total) = (0_u64, 0_u64);
-    loop {
-        let (attr_index, record) = match reader.record_iter.next_record(&mut reader.perf_file) {
-            Ok(Some(PerfFileRecord::EventRecord { attr_index, record })) => (attr_index, record),
-            Ok(Some(PerfFileRecord::UserRecord(_))) => continue,
-            Ok(None) => break,
-            Err(_) => {
-                is_truncated = true;
-                break;
-            }
+    let read = perf_data::read(&file, |events, attr_index, record| {
+        let Some((index, event, rate)) = chosen.get_or_insert_with(|| timing_event(events)) else {
+            return;
         };
-        // Not only samples: a guest that mostly waits for the host has few. Perf makes some records up,
-        // and those have no time.
+        let fixed_period = if let SamplingPolicy::Period(period) = event.sampling_policy {
+            period.get()
+        } else {
+            0
+        };
+        // Every record counts here, as a guest that mostly waits for the host has few samples. Perf
+        // makes some records up, and those have no time.
         if let Some(time) = record.timestamp().filter(|&time| time != 0) {
             times =
                 Some(times.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
         }
         match record.parse() {
-            Ok(EventRecord::Sample(sample)) if attr_index == index => {
+            Ok(EventRecord::Sample(sample)) if attr_index == *index => {
                 let process = processes.get(sample.pid.unwrap_or(0).cast_unsigned());
                 let ((kernel, user), mut frames) = (addresses(&sample), Vec::new());
                 symbols.append(&mut frames, tally, (Layer::GuestUser, Some(&process)), &user);
                 symbols.append(&mut frames, tally, (Layer::GuestKernel, None), &kernel);
                 let cycles = u128::from(sample.period.unwrap_or(fixed_period))
                     * u128::from(tsc_khz)
-                    / u128::from(rate);
+                    / u128::from(*rate);
                 tally.add(symbols.label(&process), frames, cycles.try_into().unwrap_or(u64::MAX));
             }
             Ok(EventRecord::Lost(lost)) => lost_records = lost_records.saturating_add(lost.count),
@@ -126,6 +118,14 @@ pub fn merge(
             }
             _ => drop(Event::from_perf(&record).map(|event| processes.apply(event))),
         }
+    });
+    let (events, is_truncated) = read.map_err(|error| refuse(&error))?;
+    let (_, event, _) =
+        timing_event(&events).ok_or_else(|| refuse(&"it samples neither cycles nor a clock"))?;
+    if event.flags.intersects(AttrFlags::EXCLUDE_KERNEL | AttrFlags::EXCLUDE_USER) {
+        tally.warn(format!(
+            "{path:?} leaves out the guest's kernel or its user mode; record with neither :u nor :k"
+        ));
     }
     tally.lost = tally.lost.saturating_add(lost_records.max(lost_total));
     if is_truncated {

@@ -1,169 +1,124 @@
-//! Opens a `perf.data`, whole or not, in either of its forms.
-//!
-//! The file comes from a guest. The parser believes any size that it is told, and needs the sections
-//! that perf writes only as it ends. So it is shown a view with none of those, and only sound records.
-//! See `tools/perf/Documentation/perf.data-file-format.txt`.
+//! The kernel's records in a guest's `perf.data`, in the order of their times.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use linux_perf_data::PerfFileReader;
+use byteorder::LittleEndian;
+use linux_perf_event_reader::{
+    Endianness, PerfEventAttr, RawData, RawEventRecord, RecordParseInfo, RecordType, get_record_id,
+};
+use perf_data::{Error, Fields, Input, MAGIC, Reader, Record, kind};
 
 use crate::format;
 
-const MAGIC: [u8; 8] = *b"PERFILE2";
-
-/// Offsets in the header. A section is an offset and a size.
-const OWN_SIZE: u64 = 8;
-const ATTRIBUTE_SIZE: u64 = 16;
-const ATTRIBUTES: u64 = 24;
-const DATA: u64 = 40;
-const EVENT_TYPES: u64 = 56;
-const FEATURES: u64 = 72;
-const HEADER_SIZE: u64 = 104;
-const PIPE_HEADER_SIZE: u64 = 16;
-const SECTION_SIZE: u64 = 16;
-
-const MAX_EVENTS: u64 = 256;
-const MAX_IDS_SIZE: u64 = 1 << 20;
-
-const RECORD_HEADER_SIZE: u16 = 8;
-const MMAP2: u32 = 10;
-const AUXTRACE: u32 = 71;
-const FEATURE: u32 = 80;
-const COMPRESSED: [u32; 2] = [81, 83];
-
-/// `None` unless it is one.
+/// Returns `None` unless the file is a `perf.data`.
 pub fn open(path: &Path) -> Option<File> {
     let (file, mut magic) = (format::open(path).ok()?, [0; MAGIC.len()]);
     (file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC).then_some(file)
 }
 
-pub struct View {
-    file: File,
-    /// Bytes that read otherwise.
-    patches: BTreeMap<u64, u8>,
-    position: u64,
-    end: u64,
+#[derive(Default)]
+pub struct Events {
+    pub attrs: Vec<PerfEventAttr>,
+    formats: Vec<RecordParseInfo>,
+    index_of_id: HashMap<u64, usize>,
 }
 
-impl Read for View {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left = usize::try_from(self.end.saturating_sub(self.position)).unwrap_or(usize::MAX);
-        let wanted = buffer.len().min(left);
-        let length = self.file.read_at(&mut buffer[..wanted], self.position)?;
-        for (&offset, &byte) in self.patches.range(self.position..self.position + length as u64) {
-            buffer[usize::try_from(offset - self.position).expect("it is within the buffer")] =
-                byte;
-        }
-        self.position += length as u64;
-        Ok(length)
-    }
-}
-
-impl Seek for View {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.file.seek(SeekFrom::Start(self.position))?;
-        self.position = self.file.seek(to)?;
-        Ok(self.position)
-    }
-}
-
-impl View {
-    fn word(&self, offset: u64) -> io::Result<u64> {
-        let mut word = [0; size_of::<u64>()];
-        self.file.read_exact_at(&mut word, offset).map(|()| u64::from_le_bytes(word))
-    }
-
-    fn patch(&mut self, offset: u64, word: u64) {
-        self.patches.extend((offset..).zip(word.to_le_bytes()));
-    }
-
-    /// Returns where the sound records end.
-    fn check_records(&mut self, start: u64, end: u64) -> io::Result<u64> {
-        const HAS_BUILD_ID: u16 = 1 << 14;
-        const BUILD_ID_LENGTH: usize = 32;
-        const MAX_BUILD_ID: u8 = 20;
-
-        let mut file = BufReader::new(self.file.try_clone()?);
-        let (mut position, mut body) = (file.seek(SeekFrom::Start(start))?, Vec::new());
-        let mut header = [0; RECORD_HEADER_SIZE as usize];
-        while position < end && file.read_exact(&mut header).is_ok() {
-            let [a, b, c, d, e, f, g, h] = header;
-            let (kind, flags) = (u32::from_le_bytes([a, b, c, d]), u16::from_le_bytes([e, f]));
-            let size = u16::from_le_bytes([g, h]);
-            let Some(body_size) = size.checked_sub(RECORD_HEADER_SIZE) else { break };
-            body.resize(body_size.into(), 0);
-            if position + u64::from(size) > end || file.read_exact(&mut body).is_err() {
-                break;
-            }
-            match kind {
-                MMAP2
-                    if flags & HAS_BUILD_ID != 0
-                        && body.get(BUILD_ID_LENGTH) > Some(&MAX_BUILD_ID) =>
-                {
-                    break;
-                }
-                AUXTRACE => return Err(io::Error::other("it holds a hardware trace")),
-                _ if COMPRESSED.contains(&kind) => {
-                    return Err(io::Error::other("it is compressed"));
-                }
-                // Feature 0 is reserved, and passed over.
-                FEATURE if body.len() >= size_of::<u64>() => {
-                    self.patch(position + u64::from(RECORD_HEADER_SIZE), 0)
-                }
-                _ => {}
-            }
-            position += u64::from(size);
-        }
-        Ok(position)
-    }
-
-    /// The parser looks for the events' IDs in a late section, or else in one that perf has stopped
-    /// writing. That had the layout which the attributes have.
-    fn show_attributes_as_event_types(&mut self) -> io::Result<()> {
-        let (entry_size, start, size) =
-            (self.word(ATTRIBUTE_SIZE)?, self.word(ATTRIBUTES)?, self.word(ATTRIBUTES + 8)?);
-        let has_few_ids = |index| {
-            self.word(start + entry_size * index - 8).is_ok_and(|size| size <= MAX_IDS_SIZE)
-        };
-        if !(SECTION_SIZE + 1..=size).contains(&entry_size)
-            || start.saturating_add(size) > self.end
-            || size / entry_size > MAX_EVENTS
-            || !(1..=size / entry_size).all(has_few_ids)
-        {
-            return Err(io::Error::other("its header is damaged"));
-        }
-        self.patch(ATTRIBUTE_SIZE, entry_size - SECTION_SIZE);
-        self.patch(EVENT_TYPES, start);
-        self.patch(EVENT_TYPES + 8, size);
+impl Events {
+    fn add(&mut self, body: Fields) -> io::Result<()> {
+        let (attr, size) = PerfEventAttr::parse::<_, LittleEndian>(body.0)?;
+        let ids = body
+            .0
+            .get(size.try_into().map_err(io::Error::other)?..)
+            .unwrap_or_default()
+            .as_chunks()
+            .0;
+        self.index_of_id.extend(ids.iter().map(|&id| (u64::from_le_bytes(id), self.attrs.len())));
+        self.formats.push(RecordParseInfo::new(&attr, Endianness::LittleEndian));
+        self.attrs.push(attr);
         Ok(())
     }
+
+    /// Returns the index of the record's event too. Perf keeps the ID in one place for all events.
+    fn interpret<'a>(
+        &self,
+        kind: u32,
+        misc: u16,
+        body: &'a [u8],
+    ) -> Option<(usize, RawEventRecord<'a>)> {
+        let (kind, data) = (RecordType(kind), RawData::Single(body));
+        let id = get_record_id::<LittleEndian>(kind, data, &self.formats.first()?.id_parse_info);
+        let index = id.and_then(|id| self.index_of_id.get(&id).copied()).unwrap_or(0);
+        Some((index, RawEventRecord::new(kind, misc, data, self.formats[index])))
+    }
 }
 
-pub type Reader = PerfFileReader<BufReader<View>>;
+/// The parser of records would panic on a build ID that is longer than its field.
+fn has_impossible_build_id(record: &Record) -> bool {
+    const HAS_BUILD_ID: u16 = 1 << 14;
+    const LENGTH_OFFSET: usize = 32;
+    record.kind == kind::MMAP2
+        && record.misc & HAS_BUILD_ID != 0
+        && record.body.0.get(LENGTH_OFFSET) > Some(&20)
+}
 
-/// Returns whether it is cut short too.
-pub fn parse(file: File) -> io::Result<(Reader, bool)> {
-    let length = file.metadata()?.len();
-    let mut view = View { file, patches: BTreeMap::new(), position: 0, end: length };
-    if view.word(OWN_SIZE)? == PIPE_HEADER_SIZE {
-        view.end = view.check_records(PIPE_HEADER_SIZE, length)?;
-        let is_truncated = view.end < length;
-        return Ok((
-            Reader::parse_pipe(BufReader::new(view)).map_err(io::Error::other)?,
-            is_truncated,
-        ));
-    }
+/// Gives `visit` each record with the index of its event. Returns the events, and whether the file
+/// is cut short.
+pub fn read(
+    file: &File,
+    mut visit: impl FnMut(&Events, usize, RawEventRecord),
+) -> io::Result<(Events, bool)> {
+    let mut stream = file;
+    let mut input = Input::new(&mut stream);
+    input.skip(MAGIC.len() as u64)?;
+    let mut reader = Reader::new(input);
+    let read_at = |offset, size| {
+        let mut bytes = vec![0; size];
+        file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+    };
+    reader.read_header().and_then(|()| reader.find_events(read_at)).map_err(io::Error::other)?;
 
-    view.show_attributes_as_event_types()?;
-    (FEATURES..HEADER_SIZE).step_by(size_of::<u64>()).for_each(|offset| view.patch(offset, 0));
-    let (start, size) = (view.word(DATA)?, view.word(DATA + 8)?);
-    let stated_end = if size == 0 { u64::MAX } else { start.saturating_add(size) };
-    let end = view.check_records(start, stated_end)?;
-    view.patch(DATA + 8, end - start);
-    Ok((Reader::parse_file(BufReader::new(view)).map_err(io::Error::other)?, end < stated_end))
+    // Perf empties each CPU's ring once in a round. So when a round ends, nothing can follow that is
+    // older than the newest record of the round before.
+    let (mut events, mut waiting) = (Events::default(), BTreeMap::new());
+    let mut release = |events: &Events, records: BTreeMap<_, (u32, u16, Vec<u8>)>| {
+        let interpreted =
+            records.values().filter_map(|(kind, misc, body)| events.interpret(*kind, *misc, body));
+        interpreted.for_each(|(index, record)| visit(events, index, record));
+    };
+    let (mut settled_until, mut serial) = (None, 0_u64);
+    let is_truncated = loop {
+        let record = match reader.next_record() {
+            Ok(Some(record)) if !has_impossible_build_id(&record) => record,
+            Ok(None) => break false,
+            Ok(Some(_)) | Err(Error::Damaged(_)) => break true,
+            Err(Error::Read(error)) => return Err(error),
+        };
+        match record.kind {
+            kind::HEADER_ATTR => events.add(record.body)?,
+            kind::AUXTRACE => return Err(io::Error::other("it holds a hardware trace")),
+            kind::COMPRESSED | kind::COMPRESSED2 => {
+                return Err(io::Error::other("it is compressed"));
+            }
+            kind::FINISHED_ROUND => {
+                let newer = waiting.split_off(&(settled_until, u64::MAX));
+                release(&events, std::mem::replace(&mut waiting, newer));
+                settled_until =
+                    waiting.last_key_value().map_or(settled_until, |((time, _), _)| *time);
+            }
+            ..kind::HEADER_ATTR => {
+                let time = events
+                    .interpret(record.kind, record.misc, record.body.0)
+                    .and_then(|(_, raw)| raw.timestamp());
+                serial += 1;
+                waiting.insert((time, serial), (record.kind, record.misc, record.body.0.to_vec()));
+            }
+            _ => {}
+        }
+    };
+    release(&events, waiting);
+    Ok((events, is_truncated))
 }

@@ -9,9 +9,9 @@
 KDIR	?= /lib/modules/$(shell uname -r)/build
 BUILD	?= $(CURDIR)/build
 
-PATCH	:= patches/kvm-hooks.patch
+PATCH	:= patches/6.12/kvm-hooks.patch
 KVM	:= $(abspath $(BUILD))/arch/x86/kvm
-SOURCES	:= $(wildcard src/*.[ch] src/svm/*.c src/vmx/*.[ch])
+SOURCES	:= $(wildcard src/*.h src/*/*.[ch])
 UAPI	:= uapi/kvm_vpmu.h
 OBJECTS	:= $(patsubst src/%.c,%.o,$(filter %.c,$(SOURCES)))
 KBUILD	 = $(MAKE) -C $(KDIR) M=$(KVM)
@@ -41,18 +41,25 @@ stage:
 			  echo "  try: Linux 6.12 LTS, or a later release of the shim" >&2; exit 1; }; \
 		cp $(BUILD)/wanted $(BUILD)/staged; \
 	fi; \
+	mkdir -p $(KVM)/common; \
 	for file in $(SOURCES) $(UAPI); do \
 		cmp -s $$file $(KVM)/$${file#*/} || cp $$file $(KVM)/$${file#*/}; \
 	done
+
+# Prints each pair of files of which the first uses the second.  tsort fails if they form a ring.
+USES_OF_SYMBOLS = $$2 == "U" { users[$$3] = users[$$3] " " $$1 } $$3 ~ /^[BDRT]$$/ { file[$$4] = $$1 } \
+	END { for (name in users) if (name in file) for (n = split(users[name], user, " "); n; n--) print user[n], file[name] }
 
 # Only findings in the shim's own files count: the kernel's headers are not ours to fix.
 lint: modules
 	cd $(KVM) && rm -f $(OBJECTS)
 	+$(KBUILD) W=1 KCFLAGS=-Werror C=1 $(OBJECTS) > $(BUILD)/lint.log 2>&1 || { cat $(BUILD)/lint.log; exit 1; }
 	test "$$(grep -c '^  CHECK .*vpmu' $(BUILD)/lint.log)" = $(words $(OBJECTS))
-	! grep -E 'vpmu[a-z_]*\.[ch]:[0-9]+.*(warning|error)' $(BUILD)/lint.log
+	! grep -E '(compat|vpmu[a-z0-9_]*)\.[ch]:[0-9]+.*(warning|error)' $(BUILD)/lint.log
+	cd $(KVM) && nm -A $(OBJECTS) | awk -F '[: ]+' '$(USES_OF_SYMBOLS)' | tsort > /dev/null
 	$(KSRC)/scripts/checkpatch.pl --no-tree --strict --terse --show-types \
-		--ignore MACRO_ARG_REUSE,MACRO_ARG_PRECEDENCE,COMPLEX_MACRO --file $(SOURCES) $(UAPI) guest/vpmu_guest.c
+		--ignore MACRO_ARG_REUSE,MACRO_ARG_PRECEDENCE,COMPLEX_MACRO,TRAILING_SEMICOLON \
+		--file $(SOURCES) $(UAPI) guest/vpmu_guest.c
 
 clean:
 	rm -rf $(BUILD)/arch $(BUILD)/virt $(BUILD)/guest $(BUILD)/wanted $(BUILD)/staged $(BUILD)/lint.log

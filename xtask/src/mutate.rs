@@ -21,15 +21,15 @@ struct Mutation {
 const MUTATIONS: &[Mutation] = &[
     Mutation {
         safeguard: "state-switch",
-        file: "vpmu_switch.c",
-        original: "wrmsrl(MSR_IA32_PMC0 + i, shown ? pmu->gp_counters[i].counter : 0);",
+        file: "vmx/vpmu_registers.c",
+        original: "wrmsrq(MSR_IA32_PMC0 + i, shown ? pmu->gp_counters[i].counter : 0);",
         replacement: "",
         scenario: "safeguards::vms_and_host_processes_on_one_cpu_are_isolated",
         symptom: "FAIL",
     },
     Mutation {
         safeguard: "scrubbing",
-        file: "vpmu_switch.c",
+        file: "vmx/vpmu_registers.c",
         original: "replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);",
         replacement: "",
         scenario: "safeguards::host_finds_nothing_of_a_guests_in_the_pmu",
@@ -37,7 +37,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "skid-reinjection",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_nmi.c",
         original: "if (route & VPMU_ROUTE_INJECT_PMI)",
         replacement: "if (route & VPMU_ROUTE_INJECT_PMI && kvm_handling_nmi_from_guest(vcpu))",
         scenario: "safeguards::pmis_that_skid_into_the_host_are_reinjected_once",
@@ -45,7 +45,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "skid-wait",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_lvtpc.c",
         original: "\tawait_skidding_pmi(vcpu);",
         replacement: "\t(void)await_skidding_pmi;",
         scenario: "safeguards::pmis_that_skid_past_a_put_are_not_lost",
@@ -53,7 +53,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "late-pmi",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_nmi.c",
         original: "facts |= VPMU_NMI_GUEST_JUST_LEFT;",
         replacement: "barrier();",
         scenario: "safeguards::guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour",
@@ -61,7 +61,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "lbr-switch",
-        file: "vpmu_switch.c",
+        file: "vmx/vpmu_registers.c",
         original: "vcpu->arch.host_debugctl &= ~withheld;",
         replacement: "",
         scenario: "lbr::records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm",
@@ -69,7 +69,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "nmi-unblock",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_nmi.c",
         original: "\tiret_to_self();",
         replacement: "\tbarrier();",
         scenario: "safeguards::host_code_never_inherits_a_guests_nmi_blocking",
@@ -77,7 +77,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "pmi-unmask",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_lvtpc.c",
         original: "\t}\n\trestore_host_lvtpc();",
         replacement: "\t}",
         scenario: "safeguards::guest_that_leaves_pmis_masked_costs_the_host_none",
@@ -85,7 +85,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "replay",
-        file: "vpmu_replay.c",
+        file: "common/vpmu_replay.c",
         original: "\tvpmu_send_replay();\n\tif (vcpu &&",
         replacement: "\tif (vcpu &&",
         scenario: "safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does",
@@ -94,7 +94,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "filter",
-        file: "vpmu_emulate.c",
+        file: "vmx/vpmu_emulate.c",
         original: " && kvm_pmu_filter_allows(pmc)",
         replacement: "",
         scenario: "safeguards::counts_are_exact_and_filtered",
@@ -102,7 +102,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "debugctl-write",
-        file: "vpmu_lbr.c",
+        file: "vmx/vpmu_lbr.c",
         original: "debugctl & ~DEBUGCTLMSR_FREEZE_IN_SMM : debugctl",
         replacement: "debugctl : debugctl",
         scenario: "lbr::records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm",
@@ -110,15 +110,15 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "force-abort",
-        file: "vpmu_switch.c",
-        original: "if (!vpmu_hardware.force_abort ||",
-        replacement: "if (vpmu_hardware.force_abort ||",
+        file: "vmx/vpmu_registers.c",
+        original: "if (!needs_force_abort ||",
+        replacement: "if (needs_force_abort ||",
         scenario: "safeguards::counts_are_exact_and_filtered",
         symptom: "(not 100000)",
     },
     Mutation {
         safeguard: "smi",
-        file: "vpmu_switch.c",
+        file: "vmx/vpmu_registers.c",
         original: "debugctl & (DEBUGCTLMSR_FREEZE_IN_SMM |",
         replacement: "debugctl & (0 |",
         scenario: "real_hosts::smi_in_the_host_does_not_start_a_guests_counters",
@@ -126,7 +126,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "trailing-nmi",
-        file: "vpmu_nmi.c",
+        file: "common/vpmu_lvtpc.c",
         original: "if (unlikely(path != PMI_TO_GUEST)) {",
         replacement: "if (false) {",
         scenario: "real_hosts::pmi_whose_nmi_trails_the_mask_is_not_taken_for_a_direct_one",
@@ -134,23 +134,23 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "overtaken-replay",
-        file: "vpmu_nmi.c",
-        original: "if (this_cpu_read(nmi_state.replaying))",
-        replacement: "if (this_cpu_xchg(nmi_state.replaying, false))",
+        file: "common/vpmu_nmi.c",
+        original: "if (this_cpu_read(vpmu_cpu.replaying))",
+        replacement: "if (this_cpu_xchg(vpmu_cpu.replaying, false))",
         scenario: "real_hosts::replay_that_another_nmi_overtakes_is_still_claimed",
         symptom: "NMI received for unknown reason",
     },
     Mutation {
         safeguard: "held-back-nmi",
-        file: "vpmu_nmi.c",
-        original: "this_cpu_write(nmi_state.unblocking, true);",
+        file: "common/vpmu_nmi.c",
+        original: "this_cpu_write(vpmu_cpu.unblocking, true);",
         replacement: "",
         scenario: "real_hosts::pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi",
         symptom: "NMI received for unknown reason",
     },
     Mutation {
         safeguard: "status-wait",
-        file: "vpmu_nmi.c",
+        file: "vmx/vpmu_counters.c",
         original: "return status & interrupting;",
         replacement: "return status;",
         scenario: "real_hosts::status_bit_that_brings_no_pmi_does_not_make_a_put_wait",
@@ -158,7 +158,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "status-flags",
-        file: "vpmu_vmcs.c",
+        file: "vmx/vpmu_vmx.c",
         original: "pmu->global_status_rsvd &= ~STRAY_STATUS_FLAGS;",
         replacement: "barrier();",
         scenario: "real_hosts::guest_may_acknowledge_the_flags_that_the_hardware_showed_it",
@@ -166,7 +166,7 @@ const MUTATIONS: &[Mutation] = &[
     },
     Mutation {
         safeguard: "hidden-counter",
-        file: "vpmu_switch.c",
+        file: "vmx/vpmu_registers.c",
         original: "u64 count = hidden;",
         replacement: "u64 count = 0;",
         scenario: "real_hosts::trusted_guest_leaves_nothing_in_the_counter_that_it_is_not_shown",
@@ -182,7 +182,7 @@ pub struct Args {
 
 impl Mutation {
     fn apply(&self, shim: &Path) -> Result<()> {
-        let path = shim.join("src/vmx").join(self.file);
+        let path = shim.join("src").join(self.file);
         let source = fs::read_to_string(&path)?;
         ensure!(
             source.matches(self.original).count() == 1,
@@ -259,7 +259,7 @@ mod tests {
     fn every_mutation_still_fits_the_shim() {
         for mutation in MUTATIONS {
             let source =
-                fs::read_to_string(workspace().join("kernel-shim/src/vmx").join(mutation.file))
+                fs::read_to_string(workspace().join("kernel-shim/src").join(mutation.file))
                     .unwrap();
             assert_eq!(source.matches(mutation.original).count(), 1, "{}", mutation.safeguard);
         }

@@ -8,36 +8,42 @@
 
 #define DECODED_MOV BIT_ULL(63)
 
+VPMU_CHECK_LAYOUT(struct vcpu_svm, struct kvm_svm);
+
 /* The intercept is set in vmcb01 only, and CR3 must be readable. */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
 	return !(vcpu->arch.efer & EFER_SVME) && !is_guest_mode(vcpu) && !sev_es_guest(vcpu->kvm);
 }
 
-struct vpmu_trace *svm_vpmu_prepare_trace(struct kvm_vcpu *vcpu)
+/* CPUID is searched here alone, as that must not be done with interrupts off. */
+static bool can_start_trace(struct kvm_vcpu *vcpu)
 {
-	/* Here alone, as CPUID must not be searched with interrupts off. */
-	if (guest_cpuid_has(vcpu, X86_FEATURE_SVM) || !can_trace(vcpu))
-		return NULL;
+	return !vpmu_guest_has(vcpu, X86_FEATURE_SVM) && can_trace(vcpu);
+}
 
-	to_svm(vcpu)->vpmu_traced = true;
-	return &to_svm(vcpu)->vpmu_trace;
+void __init svm_vpmu_init(void)
+{
+	vpmu_init(&(struct vpmu_vendor) {
+		.owner = THIS_MODULE,
+		.ops.can_trace = npt_enabled ? can_start_trace : NULL,
+	});
 }
 
 void svm_vpmu_trace_enter(struct kvm_vcpu *vcpu)
 {
 	struct vcpu_svm *svm = to_svm(vcpu);
-	struct vpmu_trace *trace = &svm->vpmu_trace;
+	struct vpmu_trace *trace = &svm->vpmu.trace;
 
 	if (unlikely(!READ_ONCE(trace->wanted) || !can_trace(vcpu))) {
 		if (trace->trapping)
 			svm_clr_intercept(svm, INTERCEPT_CR3_WRITE);
 		trace->trapping = false;
-		svm->vpmu_traced = false;
+		svm->vpmu.traced = false;
 		return;
 	}
 
-	/* An INIT clears it too. */
+	/* An INIT clears the intercept too. */
 	if (unlikely(!svm_is_intercept(svm, INTERCEPT_CR3_WRITE)))
 		svm_set_intercept(svm, INTERCEPT_CR3_WRITE);
 	trace->trapping = true;
@@ -51,7 +57,7 @@ fastpath_t svm_vpmu_fastpath_cr3(struct kvm_vcpu *vcpu)
 	struct vmcb *vmcb = svm->vmcb;
 	unsigned long value, cr3;
 
-	if (!svm->vpmu_traced || !static_cpu_has(X86_FEATURE_DECODEASSISTS) ||
+	if (!svm->vpmu.traced || !static_cpu_has(X86_FEATURE_DECODEASSISTS) ||
 	    !(vmcb->control.exit_info_1 & DECODED_MOV) || !(vmcb->save.efer & EFER_LMA) ||
 	    !(vmcb->save.cs.attrib & SVM_SELECTOR_L_MASK) || vmcb->save.rflags & X86_EFLAGS_TF)
 		return EXIT_FASTPATH_NONE;

@@ -2,9 +2,7 @@
 /* Tracing of a guest's address spaces: trapping CR3 writes on Intel. */
 #include "x86.h"
 #include "mmu.h"
-#include "pmu.h"
-#include "trace.h"
-#include "vmx.h"
+#include "vpmu_reentry.h"
 
 /* The low byte of the exit qualification of a MOV to CR3. */
 #define MOV_TO_CR3 3
@@ -16,7 +14,7 @@
  * Nested VMX would copy the control into vmcs02.  CPUID must not be searched
  * with interrupts off, but FEATURE_CONTROL's valid bits follow it.
  */
-static bool can_trace(struct kvm_vcpu *vcpu)
+bool vpmu_can_trace(struct kvm_vcpu *vcpu)
 {
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
 
@@ -24,37 +22,28 @@ static bool can_trace(struct kvm_vcpu *vcpu)
 	       !vmx->nested.vmxon;
 }
 
-struct vpmu_trace *vpmu_prepare_trace(struct kvm_vcpu *vcpu)
-{
-	if (!can_trace(vcpu))
-		return NULL;
-
-	to_vpmu(vcpu)->traced = true;
-	return &to_vpmu(vcpu)->trace;
-}
-
-static void trap_every_root(struct vpmu_vcpu *vpmu)
+static void trap_every_root(struct vpmu_vmx *intel)
 {
 	vmcs_write32(CR3_TARGET_COUNT, 0);
-	vpmu->roots_are_paired = false;
+	intel->roots_are_paired = false;
 }
 
 /*
  * Such a process changes roots twice for each system call.  Once it has done so,
  * the two are let pass as CR3 targets, until the guest loads any other.
  */
-static __always_inline void follow_root(struct vpmu_vcpu *vpmu, u64 cr3)
+static __always_inline void follow_root(struct vpmu_vmx *intel, u64 cr3)
 {
-	u64 change = cr3 ^ vpmu->last_root;
+	u64 change = cr3 ^ intel->last_root;
 
-	vpmu->last_root = cr3;
-	if (change == PTI_SWITCH_BITS && !vpmu->roots_are_paired) {
+	intel->last_root = cr3;
+	if (change == PTI_SWITCH_BITS && !intel->roots_are_paired) {
 		vmcs_writel(CR3_TARGET_VALUE0, cr3 | X86_CR3_PCID_NOFLUSH);
 		vmcs_writel(CR3_TARGET_VALUE1, (cr3 ^ change) | X86_CR3_PCID_NOFLUSH);
 		vmcs_write32(CR3_TARGET_COUNT, 2);
-		vpmu->roots_are_paired = true;
-	} else if (vpmu->roots_are_paired && change && change != PTI_SWITCH_BITS) {
-		trap_every_root(vpmu);
+		intel->roots_are_paired = true;
+	} else if (intel->roots_are_paired && change && change != PTI_SWITCH_BITS) {
+		trap_every_root(intel);
 	}
 }
 
@@ -62,7 +51,7 @@ static __always_inline void follow_root(struct vpmu_vcpu *vpmu, u64 cr3)
 static noinline bool switch_trap(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	bool trap = READ_ONCE(vpmu->trace.wanted) && can_trace(vcpu);
+	bool trap = READ_ONCE(vpmu->trace.wanted) && vpmu_can_trace(vcpu);
 
 	if (trap) {
 		/* While the control is set, KVM trusts its own copy of CR3. */
@@ -70,7 +59,7 @@ static noinline bool switch_trap(struct kvm_vcpu *vcpu)
 		exec_controls_setbit(to_vmx(vcpu), CPU_BASED_CR3_LOAD_EXITING);
 	} else if (vpmu->trace.trapping) {
 		exec_controls_clearbit(to_vmx(vcpu), CPU_BASED_CR3_LOAD_EXITING);
-		trap_every_root(vpmu);
+		trap_every_root(to_vpmu_vmx(vcpu));
 	}
 	vpmu->trace.trapping = trap;
 	vpmu->traced = trap;
@@ -82,7 +71,7 @@ void vpmu_cr3_before_entry(struct kvm_vcpu *vcpu)
 	struct vpmu_trace *trace = &to_vpmu(vcpu)->trace;
 
 	if (likely(trace->trapping && READ_ONCE(trace->wanted)) || switch_trap(vcpu)) {
-		follow_root(to_vpmu(vcpu), vcpu->arch.cr3);
+		follow_root(to_vpmu_vmx(vcpu), vcpu->arch.cr3);
 		vpmu_trace_enter(vcpu, trace, vcpu->arch.cr3);
 	}
 }
@@ -98,13 +87,17 @@ bool vpmu_write_cr3_in_place(struct kvm_vcpu *vcpu)
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
 	int reg;
 
-	if (vmx->exit_reason.full != EXIT_REASON_CR_ACCESS)
+	if (vpmu_vmx_exit_reason(vcpu).full != EXIT_REASON_CR_ACCESS)
 		return false;
 
 	qualification = vmcs_readl(EXIT_QUALIFICATION);
 	reg = qualification >> 8 & 0xf;
 	if ((u8)qualification != MOV_TO_CR3 || reg == VCPU_REGS_RSP || !is_long_mode(vcpu) ||
-	    !(vmcs_read32(GUEST_CS_AR_BYTES) & VMX_AR_L_MASK) || !vpmu_can_step_in_place(vcpu))
+	    !(vmcs_read32(GUEST_CS_AR_BYTES) & VMX_AR_L_MASK))
+		return false;
+
+	/* An emulated counter may count the instruction too. */
+	if (vcpu_to_pmu(vcpu)->event_count || !is_plain_step(vcpu))
 		return false;
 
 	value = vcpu->arch.regs[reg];
@@ -122,8 +115,8 @@ bool vpmu_write_cr3_in_place(struct kvm_vcpu *vcpu)
 	if (cr3 == value)
 		vpid_sync_context(vmx->vpid);
 
-	follow_root(&vmx->vpmu, cr3);
-	vpmu_resume_at(vcpu, rip);
+	follow_root(&vmx->vpmu_vmx, cr3);
+	resume_at(vcpu, rip);
 	vpmu_trace_enter(vcpu, &vmx->vpmu.trace, cr3);
 	return true;
 }

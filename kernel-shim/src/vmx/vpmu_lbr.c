@@ -13,7 +13,7 @@
 #define LBR_SELECT_BITS	GENMASK_ULL(9, 0)
 #define LBR_INFO_BITS	(LBR_INFO_MISPRED | LBR_INFO_IN_TX | LBR_INFO_ABORT | LBR_INFO_CYCLES)
 
-/* Zero unless the host was recording.  Perf keeps call stacks there. */
+/* These are zero unless the host was recording.  Perf keeps call stacks there. */
 static DEFINE_PER_CPU(u64 [VPMU_MAX_LBR_MSRS], host_lbr);
 
 static u32 msrs[VPMU_MAX_LBR_MSRS] __ro_after_init;
@@ -47,33 +47,32 @@ bool vpmu_has_lbr(struct kvm_vcpu *vcpu)
 
 void vpmu_lbr_load(struct kvm_vcpu *vcpu)
 {
-	bool host_records = to_vpmu(vcpu)->withheld_debugctl & DEBUGCTLMSR_LBR;
+	bool host_records = to_vpmu_vmx(vcpu)->withheld_debugctl & DEBUGCTLMSR_LBR;
 	u64 *host = *this_cpu_ptr(&host_lbr);
 	u32 i;
 
 	for (i = 0; i < nr_msrs; i++) {
 		host[i] = 0;
 		if (host_records)
-			rdmsrl(msrs[i], host[i]);
+			rdmsrq(msrs[i], host[i]);
 
 		/* Formats differ in what they accept, and the old value must go regardless. */
-		if (wrmsrl_safe(msrs[i], to_vpmu(vcpu)->lbr.registers[i]))
-			wrmsrl(msrs[i], 0);
+		if (wrmsrq_safe(msrs[i], to_vpmu_vmx(vcpu)->lbr[i]))
+			wrmsrq(msrs[i], 0);
 	}
 }
 
 void vpmu_lbr_save(struct kvm_vcpu *vcpu)
 {
-	struct vpmu_lbr *lbr = &to_vpmu(vcpu)->lbr;
+	u64 *lbr = to_vpmu_vmx(vcpu)->lbr;
 	u64 *host = *this_cpu_ptr(&host_lbr);
 	u32 i;
 
 	for (i = 0; i < nr_msrs; i++) {
-		rdmsrl(msrs[i], lbr->registers[i]);
-		if (lbr->registers[i] != host[i])
-			wrmsrl(msrs[i], host[i]);
+		rdmsrq(msrs[i], lbr[i]);
+		if (lbr[i] != host[i])
+			wrmsrq(msrs[i], host[i]);
 	}
-	lbr->wanted = lbr->recording;
 }
 
 void vpmu_lbr_set_intercepts(struct kvm_vcpu *vcpu, bool trap)
@@ -102,7 +101,7 @@ static u64 valid_bits(u32 msr)
 /* vpmu_prepare_access() has saved the stack.  Returns false if the access faults. */
 bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
 {
-	struct vpmu_lbr *lbr = &to_vpmu(vcpu)->lbr;
+	u64 *lbr = to_vpmu_vmx(vcpu)->lbr;
 	u32 i;
 
 	for (i = 0; i < nr_msrs && msrs[i] != msr->index; i++)
@@ -111,12 +110,13 @@ bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
 		return false;
 
 	if (read)
-		msr->data = lbr->registers[i];
+		msr->data = lbr[i];
 	else
-		lbr->registers[i] = msr->data;
+		lbr[i] = msr->data;
 
-	/* Whoever touches one goes on to the rest. */
-	lbr->wanted |= !msr->host_initiated;
+	/* A guest that touches one of the registers goes on to the rest. */
+	if (!msr->host_initiated)
+		to_vpmu(vcpu)->touched |= VPMU_LBR;
 	return true;
 }
 
@@ -138,14 +138,14 @@ bool vpmu_debugctl_written(struct kvm_vcpu *vcpu, u64 debugctl)
 		return false;
 
 	guard(irqsave)();
-	vpmu->lbr.recording = debugctl & DEBUGCTLMSR_LBR;
-	if (!vpmu->lbr.recording)
+	vpmu->running &= ~VPMU_LBR;
+	if (!(debugctl & DEBUGCTLMSR_LBR))
 		return true;
 
 	/* The guest is told of perfmon v2, in which this write is what ends a freeze. */
-	vpmu->lbr.wanted = true;
+	vpmu->running |= VPMU_LBR;
 	if (vpmu->loaded & VPMU_LBR) {
-		wrmsrl(MSR_CORE_PERF_GLOBAL_OVF_CTRL, GLOBAL_STATUS_LBRS_FROZEN);
+		wrmsrq(MSR_CORE_PERF_GLOBAL_OVF_CTRL, GLOBAL_STATUS_LBRS_FROZEN);
 	} else {
 		vpmu_put(vcpu);
 		vcpu_to_pmu(vcpu)->global_status &= ~GLOBAL_STATUS_LBRS_FROZEN;

@@ -15,7 +15,7 @@ use super::workspace;
 
 const CONFIG: &str = include_str!("../../host/kernel.config");
 const CHECKS: &str = include_str!("../../host/kernel-checks.config");
-const LENDING_PATCH: &str = "kernel-shim/patches/perf-lend.patch";
+const LENDING_PATCH: &str = "kernel-shim/patches/6.12/perf-lend.patch";
 const LINES_IN_A_FULL_BUILD: u64 = 1500;
 const MODULES: [&str; 7] = [
     "virt/lib/irqbypass.ko",

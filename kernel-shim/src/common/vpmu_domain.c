@@ -10,12 +10,11 @@
  */
 #include <linux/module.h>
 
-#include "x86.h"
-#include "vmx.h"
+#include "vpmu_lvtpc.h"
 
 struct vpmu_follower {
 	struct preempt_notifier notifier;
-	/* Its thread reads this with IRQs off, so an IPI waits for any reader. */
+	/* The thread reads this with IRQs off, so an IPI waits for any reader. */
 	struct kvm_vcpu *vcpu;
 	struct irq_work retirement;
 	struct rcu_head rcu;
@@ -44,7 +43,7 @@ static void retire_follower(struct irq_work *work)
 	scoped_guard(raw_spinlock_irqsave, &links_lock)
 		unlink_follower(follower);
 	kfree_rcu(follower, rcu);
-	module_put(THIS_MODULE);
+	module_put(vpmu_vendor.owner);
 }
 
 static void thread_sched_in(struct preempt_notifier *notifier, int cpu)
@@ -61,14 +60,14 @@ static void thread_sched_in(struct preempt_notifier *notifier, int cpu)
 	if (!to_vpmu(vcpu)->loaded)
 		return;
 
-	vpmu_nmi_resume(vcpu);
-	wrmsrl(MSR_CORE_PERF_GLOBAL_CTRL, vcpu_to_pmu(vcpu)->global_ctrl);
+	mirror_lvtpc(vcpu);
+	vpmu_call(start_counters)(vcpu);
 }
 
 static void thread_sched_out(struct preempt_notifier *notifier, struct task_struct *next)
 {
 	struct vpmu_follower *follower = container_of(notifier, struct vpmu_follower, notifier);
-	/* Not the follower's: another thread may have cut the link, and not yet sent its IPI. */
+	/* Another thread may have cut the follower's link, and not yet have sent its IPI. */
 	struct kvm_vcpu *vcpu = this_cpu_read(vpmu_loaded_vcpu);
 
 	if (vcpu)
@@ -102,7 +101,7 @@ static struct vpmu_follower *create_follower(void)
 	if (!follower)
 		return NULL;
 
-	__module_get(THIS_MODULE);
+	__module_get(vpmu_vendor.owner);
 	if (!atomic_xchg(&needs_notifiers, true))
 		preempt_notifier_inc();
 	follower->retirement = IRQ_WORK_INIT_HARD(retire_follower);
@@ -135,7 +134,7 @@ int vpmu_follow_thread(struct kvm_vcpu *vcpu)
 	unlink_follower(follower);
 
 	if (vpmu->domain_scope) {
-		/* That of a dead thread, whose task_struct this one has inherited. */
+		/* Any follower is a dead thread's, whose task_struct this one inherited. */
 		unlink_follower(vpmu->domain.follower);
 		vpmu->domain.thread = current;
 		vpmu->domain.follower = follower;
@@ -169,6 +168,7 @@ void vpmu_vcpu_load(struct kvm_vcpu *vcpu)
 	if (to_vpmu(vcpu)->domain.thread != current)
 		vpmu_leave_thread(vcpu);
 }
+EXPORT_SYMBOL_GPL(vpmu_vcpu_load);
 
 /*
  * The exit has stopped the counters, as in guest scope.  They stay so while the
@@ -180,11 +180,12 @@ void vpmu_domain_after_exit(struct kvm_vcpu *vcpu)
 
 	vpmu->domain.counting = !vpmu_pmi_in_service(vcpu);
 	if (vpmu->domain.counting)
-		wrmsrl(MSR_CORE_PERF_GLOBAL_CTRL, vcpu_to_pmu(vcpu)->global_ctrl);
+		vpmu_call(start_counters)(vcpu);
 }
+EXPORT_SYMBOL_GPL(vpmu_domain_after_exit);
 
 void vpmu_domain_exit(void)
 {
-	if (atomic_read(&needs_notifiers))
+	if (atomic_xchg(&needs_notifiers, false))
 		preempt_notifier_dec();
 }

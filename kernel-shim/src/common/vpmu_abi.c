@@ -7,16 +7,10 @@
 #include <linux/moduleparam.h>
 #include <linux/uaccess.h>
 
-#include <asm/apic.h>
-
 #include "x86.h"
 #include "irq.h"
 #include "pmu.h"
-#include "vmx.h"
-#include "vmx_onhyperv.h"
-
-struct vpmu_hardware vpmu_hardware __read_mostly;
-static bool vmx_setup_fits __read_mostly;
+#include "vpmu.h"
 
 static const char * const mode_names[KVM_VPMU_NR_MODES] = {
 	[KVM_VPMU_MODE_NONE]		= "none",
@@ -44,20 +38,13 @@ static int get_mode_param(char *buffer, const struct kernel_param *kp)
 	return sysfs_emit(buffer, "%s\n", mode_names[READ_ONCE(*(u32 *)kp->arg)]);
 }
 
-static const struct kernel_param_ops mode_param_ops = {
+const struct kernel_param_ops vpmu_mode_param_ops = {
 	.set = set_mode_param,
 	.get = get_mode_param,
 };
+EXPORT_SYMBOL_GPL(vpmu_mode_param_ops);
 
-static u32 max_mode = KVM_VPMU_MODE_DEFERRED;
-module_param_cb(vpmu_max_mode, &mode_param_ops, &max_mode, 0644);
-MODULE_PARM_DESC(vpmu_max_mode, "Limit of PMU passthrough: none, mediated, deferred, direct, trusted");
-
-static u32 default_mode = KVM_VPMU_MODE_NONE;
-module_param_cb(vpmu_default_mode, &mode_param_ops, &default_mode, 0644);
-MODULE_PARM_DESC(vpmu_default_mode, "PMU passthrough of VMs that ask for no mode");
-
-/* Unaudited, as the query and the default mode ask this of anybody. */
+/* The check is not audited, as the query and the default mode make it for anybody. */
 static bool may_use_raw_hardware(void)
 {
 	return ns_capable_noaudit(&init_user_ns, CAP_SYS_RAWIO);
@@ -65,6 +52,8 @@ static bool may_use_raw_hardware(void)
 
 static u32 refusal_of_mode(u32 mode)
 {
+	u32 refusal;
+
 	if (mode >= ARRAY_SIZE(mode_names) || !mode_names[mode])
 		return KVM_VPMU_REFUSED_UNKNOWN_MODE;
 	if (mode == KVM_VPMU_MODE_NONE)
@@ -73,34 +62,31 @@ static u32 refusal_of_mode(u32 mode)
 		return KVM_VPMU_REFUSED_HYBRID;
 	if (!enable_pmu)
 		return KVM_VPMU_REFUSED_NO_PMU;
-	/* v4 brought GLOBAL_STATUS_SET; v6 has registers that we don't switch. */
-	if (vpmu_hardware.version < 4 || vpmu_hardware.version > 5 ||
-	    vpmu_hardware.nr_gp > KVM_MAX_NR_INTEL_GP_COUNTERS ||
-	    vpmu_hardware.nr_fixed > VPMU_MAX_FIXED_COUNTERS)
-		return KVM_VPMU_REFUSED_VERSION;
-	if (!vpmu_hardware.full_width)
-		return KVM_VPMU_REFUSED_NO_FULL_WIDTH;
-	if (!vmx_setup_fits)
-		return KVM_VPMU_REFUSED_VMX_SETUP;
+
+	refusal = vpmu_call(refusal_of_mode)(mode);
+	if (refusal)
+		return refusal;
 	/* Under FRED, IRET is not what unblocks NMIs. */
 	if (mode >= KVM_VPMU_MODE_DIRECT && cpu_feature_enabled(X86_FEATURE_FRED))
 		return KVM_VPMU_REFUSED_FRED;
-	if (mode > READ_ONCE(max_mode))
+	if (mode > READ_ONCE(vpmu_vendor.params->max_mode))
 		return KVM_VPMU_REFUSED_NOT_PERMITTED;
 	if (mode == KVM_VPMU_MODE_TRUSTED && !may_use_raw_hardware())
 		return KVM_VPMU_REFUSED_NO_RAWIO;
 	return KVM_VPMU_ACCEPTED;
 }
 
-static int vpmu_query(struct kvm_vpmu_info __user *argp)
+int vpmu_query(struct kvm_vpmu_info __user *argp)
 {
 	struct kvm_vpmu_info info = {
-		.perfmon_version = vpmu_hardware.version,
-		.nr_gp_counters = vpmu_hardware.nr_gp,
-		.nr_fixed_counters = vpmu_hardware.nr_fixed,
+		.perfmon_version = vpmu_vendor.version,
+		.nr_gp_counters = vpmu_vendor.nr_gp,
+		.nr_fixed_counters = vpmu_vendor.nr_fixed,
 	};
 	u32 mode, size;
 
+	if (!vpmu_vendor.params)
+		return -EINVAL;
 	if (get_user(size, &argp->size))
 		return -EFAULT;
 	if (size < offsetofend(struct kvm_vpmu_info, refusals))
@@ -152,7 +138,7 @@ static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 		return KVM_VPMU_REFUSED_NOT_SHARED;
 	/* Emulation keeps the branch records in a perf event, where they cannot be moved. */
 	kvm_for_each_vcpu(i, vcpu, kvm) {
-		if (!mode != !vm->mode && intel_pmu_lbr_is_enabled(vcpu))
+		if (!mode != !vm->mode && vpmu_call(features)(vcpu))
 			return KVM_VPMU_REFUSED_GUEST_FEATURES;
 	}
 	if (!mode)
@@ -197,20 +183,22 @@ static u32 set_vm_mode(struct kvm *kvm, u32 mode)
 
 	WRITE_ONCE(vm->mode, mode);
 	kvm_for_each_vcpu(i, vcpu, kvm) {
-		/* After the mode.  Pairs with the xchg() in vpmu_reprogram(). */
+		/* This follows the mode, and pairs with the xchg() in vpmu_reprogram(). */
 		smp_store_release(&to_vpmu(vcpu)->mode_is_stale, true);
 	}
 	kvm_make_all_cpus_request(kvm, KVM_REQ_PMU);
 	return KVM_VPMU_ACCEPTED;
 }
 
-static int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
+int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 {
 	struct kvm_vpmu_policy policy;
 	u32 mode, refusal, size;
 	bool domain_scope;
 	int r;
 
+	if (!vpmu_vendor.params)
+		return -EINVAL;
 	if (get_user(size, &argp->size))
 		return -EFAULT;
 	if (size < offsetofend(struct kvm_vpmu_policy, flags) || size > PAGE_SIZE)
@@ -246,6 +234,7 @@ void vpmu_vm_destroy(struct kvm *kvm)
 		vpmu_leave_thread(vcpu);
 	vpmu_release_pmu(to_vpmu_vm(kvm));
 }
+EXPORT_SYMBOL_GPL(vpmu_vm_destroy);
 
 /*
  * By its first vCPU, a VM has had its chance to ask for a mode.  It takes the PMU
@@ -253,7 +242,8 @@ void vpmu_vm_destroy(struct kvm *kvm)
  */
 void vpmu_vcpu_precreate(struct kvm *kvm)
 {
-	u32 mode = min(READ_ONCE(default_mode), READ_ONCE(max_mode));
+	const struct vpmu_params *params = vpmu_vendor.params;
+	u32 mode = min(READ_ONCE(params->default_mode), READ_ONCE(params->max_mode));
 	u32 refusal;
 
 	if (!mode || kvm->created_vcpus || to_vpmu_vm(kvm)->asked || !kvm->arch.enable_pmu)
@@ -268,115 +258,19 @@ void vpmu_vcpu_precreate(struct kvm *kvm)
 	else
 		WRITE_ONCE(to_vpmu_vm(kvm)->mode, mode);
 }
+EXPORT_SYMBOL_GPL(vpmu_vcpu_precreate);
 
-void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
+void vpmu_init(const struct vpmu_vendor *vendor)
 {
-	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
-	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode))
-		vcpu->arch.perf_capabilities &= PMU_CAP_FW_WRITES;
-	to_vpmu(vcpu)->domain_scope = READ_ONCE(to_vpmu_vm(vcpu->kvm)->domain_scope);
-	vpmu_nmi_vcpu_init(vcpu);
-}
-
-void vpmu_vcpu_free(struct kvm_vcpu *vcpu)
-{
-	vpmu_leave_thread(vcpu);
-	irq_work_sync(&to_vpmu(vcpu)->kick);
-	vpmu_trace_free(&to_vpmu(vcpu)->trace);
-}
-
-static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
-{
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
-
-	if (guest_cpuid_has(vcpu, X86_FEATURE_VMX) || vmx->nested.vmxon || vmx->nested.smm.vmxon)
-		return "nested VMX";
-	if (vcpu->arch.perf_capabilities & ~(PMU_CAP_FW_WRITES | PMU_CAP_LBR_FMT))
-		return "PEBS in PERF_CAPABILITIES";
-	if (vcpu_to_pmu(vcpu)->version == 1)
-		return "perfmon v1";
-	return NULL;
-}
-
-/* Checks what user space has set up, none of which can change once the vCPU has run. */
-static bool vcpu_may_run(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vm *vm = to_vpmu_vm(vcpu->kvm);
-	const char *obstacle;
-
-	if (kvm_vcpu_has_run(vcpu))
-		return true;
-
-	obstacle = obstacle_to_passthrough(vcpu);
-	if (!obstacle && READ_ONCE(vm->mode) && !vpmu_take_pmu(vm))
-		obstacle = "a host whose perf has the PMU";
-	WRITE_ONCE(to_vpmu(vcpu)->unfit, !!obstacle);
-	WRITE_ONCE(to_vpmu(vcpu)->mode_is_stale, true);
-	kvm_make_request(KVM_REQ_PMU, vcpu);
-
-	if (!obstacle || !READ_ONCE(vm->mode))
-		return true;
-
-	/* A VMM that never asked for passthrough must not fail for want of it. */
-	pr_info_ratelimited("no PMU passthrough for a vCPU with %s\n", obstacle);
-	return !READ_ONCE(vm->asked);
-}
-
-int vpmu_pre_run(struct kvm_vcpu *vcpu)
-{
-	return vcpu_may_run(vcpu) ? vpmu_follow_thread(vcpu) : -EINVAL;
-}
-
-static const struct kvm_vpmu_ops vpmu_ops = {
-	.query = vpmu_query,
-	.enable = vpmu_enable,
-	.get_stats_fd = vpmu_get_stats_fd,
-	.request_replay = vpmu_request_replay,
-	.host_allows = vpmu_host_allows,
-	.settle_pmi = vpmu_settle_pmi,
-	.prepare_access = vpmu_prepare_access,
-	.lvtpc_written = vpmu_lvtpc_written,
-	.reprogram = vpmu_reprogram,
-	.count_emulated = vpmu_count_emulated,
-};
-
-void __init vpmu_init(bool virtual_nmis)
-{
-	struct x86_pmu_capability pmu = {};
-	u64 capabilities = 0;
-
-	if (enable_pmu)
-		perf_get_x86_pmu_capability(&pmu);
-	if (enable_pmu && boot_cpu_has(X86_FEATURE_PDCM))
-		rdmsrl(MSR_IA32_PERF_CAPABILITIES, capabilities);
-
-	vpmu_hardware = (struct vpmu_hardware) {
-		.version = pmu.version,
-		.nr_gp = pmu.num_counters_gp,
-		.nr_fixed = pmu.num_counters_fixed,
-		.full_width = capabilities & PMU_CAP_FW_WRITES,
-		.metrics = capabilities & BIT_ULL(PERF_CAP_METRICS_IDX),
-		.x2apic = x2apic_enabled(),
-		.force_abort = boot_cpu_has(X86_FEATURE_TSX_FORCE_ABORT) &&
-			       !boot_cpu_has(X86_FEATURE_RTM_ALWAYS_ABORT),
-	};
-
-	/* A guest's Processor Trace interrupts through LVTPC and host perf. */
-	vmx_setup_fits = virtual_nmis && cpu_has_vmx_msr_bitmap() &&
-			 cpu_has_load_perf_global_ctrl() &&
-			 !kvm_is_using_evmcs() && !vmx_pt_mode_is_host_guest();
-
-	vpmu_lbr_init();
+	vpmu_set_vendor(vendor);
 	vpmu_owner_init();
 	vpmu_replay_init();
-	if (enable_ept && enable_unrestricted_guest)
-		kvm_vpmu_prepare_trace = vpmu_prepare_trace;
-	kvm_vpmu_set_ops(&vpmu_ops);
 }
+EXPORT_SYMBOL_GPL(vpmu_init);
 
 void vpmu_exit(void)
 {
-	kvm_vpmu_prepare_trace = NULL;
-	kvm_vpmu_set_ops(NULL);
+	vpmu_set_vendor(&(struct vpmu_vendor) {});
 	vpmu_domain_exit();
 }
+EXPORT_SYMBOL_GPL(vpmu_exit);

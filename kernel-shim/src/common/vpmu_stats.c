@@ -8,7 +8,7 @@
 #include <linux/anon_inodes.h>
 #include <linux/file.h>
 
-#include "vmx.h"
+#include "vpmu.h"
 
 #define DESCRIBE(field, label, type, count) {					\
 	STATS_DESC_COMMON(type, KVM_STATS_UNIT_NONE, KVM_STATS_BASE_POW10,	\
@@ -73,6 +73,9 @@ int vpmu_get_stats_fd(struct kvm_vcpu *vcpu)
 {
 	struct file *file;
 	int fd;
+
+	if (!vpmu_vendor.params)
+		return -EINVAL;
 
 	fd = get_unused_fd_flags(O_CLOEXEC);
 	if (fd < 0)

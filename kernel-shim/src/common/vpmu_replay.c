@@ -11,11 +11,8 @@
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/delay.h>
-#include <linux/hrtimer.h>
-#include <linux/moduleparam.h>
 
-#include "x86.h"
-#include "vmx.h"
+#include "vpmu_lvtpc.h"
 
 #define MIN_REPLAY_MS		1U
 #define MAX_REPLAY_MS		100U
@@ -25,29 +22,23 @@
 #define FLOOD_GAP_US		4
 #define STRIKES_TO_DEMOTE	10
 
-static unsigned int __read_mostly replay_ms = 10;
-module_param_named(vpmu_replay_ms, replay_ms, uint, 0644);
-MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
-
-DEFINE_PER_CPU(struct vpmu_replay, vpmu_replays);
-
 /*
  * A guest that keeps NMIs blocked, or takes one after another, delays or swallows
  * nearly every NMI of the host's, including those that no replay can restore.
  */
-static void judge_conduct(struct kvm_vcpu *vcpu)
+static void demote_if_abusive(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-	struct vpmu_conduct *conduct = &vpmu->conduct;
-	u64 pmis = vpmu->stats.pmis_direct - conduct->pmis_direct;
+	struct vpmu_nmi_history *history = &vpmu->nmi_history;
+	u64 pmis = vpmu->stats.pmis_direct - history->pmis_direct;
 	ktime_t now = ktime_get();
-	bool flooding = pmis * FLOOD_GAP_US > ktime_us_delta(now, conduct->judged_at);
-	bool blocking = vpmu->direct && conduct->blocks_nmis && !pmis;
+	bool flooding = pmis * FLOOD_GAP_US > ktime_us_delta(now, history->checked_at);
+	bool blocking = vpmu->direct && history->blocks_nmis && !pmis;
 
-	conduct->judged_at = now;
-	conduct->pmis_direct = vpmu->stats.pmis_direct;
-	conduct->strikes = flooding || blocking ? conduct->strikes + 1 : 0;
-	if (conduct->strikes < STRIKES_TO_DEMOTE)
+	history->checked_at = now;
+	history->pmis_direct = vpmu->stats.pmis_direct;
+	history->strikes = flooding || blocking ? history->strikes + 1 : 0;
+	if (history->strikes < STRIKES_TO_DEMOTE)
 		return;
 
 	vpmu->mode = KVM_VPMU_MODE_DEFERRED;
@@ -63,15 +54,15 @@ static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
 {
 	struct kvm_vcpu *vcpu = this_cpu_read(vpmu_loaded_vcpu);
 
-	WRITE_ONCE(container_of(timer, struct vpmu_replay, timer)->due, false);
+	WRITE_ONCE(container_of(timer, struct vpmu_cpu, replay_timer)->replay_due, false);
 
 	/* Even a pinned timer moves when its CPU goes offline. */
-	if (timer != this_cpu_ptr(&vpmu_replays.timer))
+	if (timer != this_cpu_ptr(&vpmu_cpu.replay_timer))
 		return HRTIMER_NORESTART;
 
 	vpmu_send_replay();
 	if (vcpu && to_vpmu(vcpu)->mode == KVM_VPMU_MODE_DIRECT)
-		judge_conduct(vcpu);
+		demote_if_abusive(vcpu);
 
 	return HRTIMER_NORESTART;
 }
@@ -79,13 +70,15 @@ static enum hrtimer_restart replay_nmis(struct hrtimer *timer)
 /* A direct entry comes here unless a replay is due, so one follows each within the bound. */
 void vpmu_schedule_replay(struct kvm_vcpu *vcpu)
 {
-	u32 delay_ms = clamp(READ_ONCE(replay_ms), MIN_REPLAY_MS, MAX_REPLAY_MS);
+	u32 delay_ms = clamp(READ_ONCE(vpmu_vendor.params->replay_ms), MIN_REPLAY_MS,
+			     MAX_REPLAY_MS);
 
-	this_cpu_write(vpmu_replays.due, true);
-	hrtimer_start(this_cpu_ptr(&vpmu_replays.timer), ms_to_ktime(delay_ms),
+	this_cpu_write(vpmu_cpu.replay_due, true);
+	hrtimer_start(this_cpu_ptr(&vpmu_cpu.replay_timer), ms_to_ktime(delay_ms),
 		      HRTIMER_MODE_REL_PINNED_HARD);
 	to_vpmu(vcpu)->stats.nmi_replays++;
 }
+EXPORT_SYMBOL_GPL(vpmu_schedule_replay);
 
 int vpmu_request_replay(struct kvm_vcpu *vcpu)
 {
@@ -94,29 +87,25 @@ int vpmu_request_replay(struct kvm_vcpu *vcpu)
 
 	if (!vpmu->mode)
 		return -KVM_ENOSYS;
-	if (ktime_us_delta(now, vpmu->conduct.requested_replay_at) < MIN_REQUEST_GAP_US)
+	if (ktime_us_delta(now, vpmu->nmi_history.requested_replay_at) < MIN_REQUEST_GAP_US)
 		return -EBUSY;
 
-	vpmu->conduct.requested_replay_at = now;
+	vpmu->nmi_history.requested_replay_at = now;
 	vpmu->stats.replay_requests++;
 
 	/* With no replay due, no guest can have swallowed anything on this CPU. */
 	guard(irqsave)();
-	if (this_cpu_read(vpmu_replays.due))
+	if (this_cpu_read(vpmu_cpu.replay_due))
 		vpmu_send_replay();
 	return 0;
 }
 
-void __init vpmu_replay_init(void)
+void vpmu_replay_init(void)
 {
 	int cpu;
 
-	for_each_possible_cpu(cpu) {
-		struct hrtimer *timer = per_cpu_ptr(&vpmu_replays.timer, cpu);
-
-		hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
-		timer->function = replay_nmis;
-	}
+	for_each_possible_cpu(cpu)
+		vpmu_hrtimer_setup(per_cpu_ptr(&vpmu_cpu.replay_timer, cpu), replay_nmis);
 }
 
 /* The last direct entry is owed its replay too, so the timers run out uncancelled. */
@@ -125,7 +114,7 @@ void vpmu_replay_drain(void)
 	int cpu;
 
 	for_each_possible_cpu(cpu) {
-		while (hrtimer_active(per_cpu_ptr(&vpmu_replays.timer, cpu)))
+		while (hrtimer_active(per_cpu_ptr(&vpmu_cpu.replay_timer, cpu)))
 			fsleep(USEC_PER_MSEC);
 	}
 }

@@ -13,14 +13,14 @@
 
 #include "kvm_vpmu.h"
 
-/* But for @wanted and the reading end of @ring, it belongs to whoever has loaded the vCPU. */
+/* All but @wanted and the reading end of @ring belongs to whoever has loaded the vCPU. */
 struct vpmu_trace {
 	/* The file is open. */
 	bool wanted;
 	/* CR3 writes exit.  It follows @wanted at each entry. */
 	bool trapping;
 	u64 entered;
-	/* It has begun if it has any cycles. */
+	/* The current run, which has begun if it has any cycles. */
 	struct kvm_vpmu_cr3_run run;
 
 	struct kvm *kvm;
@@ -31,15 +31,7 @@ struct vpmu_trace {
 	DECLARE_KFIFO_PTR(ring, struct kvm_vpmu_cr3_run);
 };
 
-/*
- * The vendor's, if it can trace.  Has the next entry look at the vCPU's trace,
- * and returns that, or NULL if this vCPU cannot be traced.  Changes only while
- * /dev/kvm does not exist.
- */
-extern struct vpmu_trace *(*kvm_vpmu_prepare_trace)(struct kvm_vcpu *vcpu);
-
-int kvm_vpmu_open_trace(struct kvm_vcpu *vcpu);
-void kvm_vpmu_end_run(struct vpmu_trace *trace);
+void vpmu_end_run(struct vpmu_trace *trace);
 
 static __always_inline void vpmu_trace_enter(struct kvm_vcpu *vcpu, struct vpmu_trace *trace,
 					     u64 cr3)
@@ -48,7 +40,7 @@ static __always_inline void vpmu_trace_enter(struct kvm_vcpu *vcpu, struct vpmu_
 	u64 address_space = cr3 & GENMASK_ULL(51, 12);
 
 	if (run->cycles && run->address_space != address_space)
-		kvm_vpmu_end_run(trace);
+		vpmu_end_run(trace);
 
 	trace->entered = rdtsc();
 	if (!run->cycles) {
@@ -67,20 +59,12 @@ static __always_inline void vpmu_trace_exit(struct vpmu_trace *trace)
 static inline void vpmu_trace_put(struct vpmu_trace *trace)
 {
 	if (unlikely(trace->run.cycles))
-		kvm_vpmu_end_run(trace);
+		vpmu_end_run(trace);
 }
 
 static inline void vpmu_trace_free(struct vpmu_trace *trace)
 {
 	kvfree(trace->buffer);
 }
-
-/* svm/vpmu_cr3.c */
-struct vpmu_trace *svm_vpmu_prepare_trace(struct kvm_vcpu *vcpu);
-void svm_vpmu_trace_enter(struct kvm_vcpu *vcpu);
-fastpath_t svm_vpmu_fastpath_cr3(struct kvm_vcpu *vcpu);
-
-/* svm/svm.c */
-void svm_flush_guest_tlb(struct kvm_vcpu *vcpu);
 
 #endif /* __KVM_X86_VPMU_TRACE_H */

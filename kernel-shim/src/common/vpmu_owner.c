@@ -11,7 +11,7 @@
 #include <asm/nmi.h>
 
 #include "x86.h"
-#include "vmx.h"
+#include "vpmu.h"
 
 static typeof(x86_pmu_lend) *perf_lend __read_mostly;
 static typeof(x86_pmu_return) *perf_return __read_mostly;
@@ -19,8 +19,8 @@ static typeof(x86_pmu_return) *perf_return __read_mostly;
 static DEFINE_MUTEX(ownership_lock);
 static unsigned int nr_vms;
 
-/* Looked up and not linked, so that one build of the module fits either kernel. */
-void __init vpmu_owner_init(void)
+/* These are looked up and not linked, so that one build of the module fits either kernel. */
+void vpmu_owner_init(void)
 {
 	perf_lend = symbol_get(x86_pmu_lend);
 	perf_return = symbol_get(x86_pmu_return);
@@ -30,6 +30,7 @@ bool vpmu_shares_pmu(void)
 {
 	return perf_lend;
 }
+EXPORT_SYMBOL_GPL(vpmu_shares_pmu);
 
 /* Returns how many of the host's events are on this CPU, or -EBUSY. */
 int vpmu_borrow_cpu(void (*reclaim)(void))
@@ -43,10 +44,10 @@ void vpmu_return_cpu(void)
 		perf_return();
 }
 
-static void release_selectors(u32 count)
+static void release_eventsels(u32 count)
 {
 	while (count--)
-		release_evntsel_nmi(MSR_ARCH_PERFMON_EVENTSEL0 + count);
+		release_evntsel_nmi(vpmu_vendor.eventsel_base + count);
 }
 
 /*
@@ -54,15 +55,15 @@ static void release_selectors(u32 count)
  * CPU.  So this fails while such an event exists, and for as long as it holds,
  * new ones fail with EBUSY.
  */
-static bool reserve_selectors(void)
+static bool reserve_eventsels(void)
 {
 	u32 i;
 
 	lockdep_assert_held(&ownership_lock);
 
-	for (i = 0; i < vpmu_hardware.nr_gp; i++) {
-		if (!reserve_evntsel_nmi(MSR_ARCH_PERFMON_EVENTSEL0 + i)) {
-			release_selectors(i);
+	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+		if (!reserve_evntsel_nmi(vpmu_vendor.eventsel_base + i)) {
+			release_eventsels(i);
 			return false;
 		}
 	}
@@ -71,13 +72,13 @@ static bool reserve_selectors(void)
 
 static bool take_for_first_vm(void)
 {
-	if (!vpmu_shares_pmu() && !reserve_selectors())
+	if (!vpmu_shares_pmu() && !reserve_eventsels())
 		return false;
 	if (!vpmu_nmi_start())
 		return true;
 
 	if (!vpmu_shares_pmu())
-		release_selectors(vpmu_hardware.nr_gp);
+		release_eventsels(vpmu_vendor.nr_gp);
 	return false;
 }
 
@@ -104,7 +105,7 @@ void vpmu_release_pmu(struct vpmu_vm *vm)
 	vpmu_replay_drain();
 	vpmu_nmi_stop();
 	if (!vpmu_shares_pmu())
-		release_selectors(vpmu_hardware.nr_gp);
+		release_eventsels(vpmu_vendor.nr_gp);
 }
 
 void vpmu_describe_owner(struct kvm_vpmu_info *info)
@@ -116,8 +117,8 @@ void vpmu_describe_owner(struct kvm_vpmu_info *info)
 		info->owner = KVM_VPMU_OWNER_SHARED;
 	else if (nr_vms)
 		info->owner = KVM_VPMU_OWNER_GUESTS;
-	else if (reserve_selectors())
-		release_selectors(vpmu_hardware.nr_gp);
+	else if (reserve_eventsels())
+		release_eventsels(vpmu_vendor.nr_gp);
 	else
 		info->owner = KVM_VPMU_OWNER_HOST;
 }

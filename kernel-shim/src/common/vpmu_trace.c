@@ -2,14 +2,11 @@
 /* Tracing of a guest's address spaces: the ring, and the file that reads it. */
 #include <linux/anon_inodes.h>
 
-#include "vpmu_trace.h"
+#include "vpmu.h"
 
 #define RING_SIZE (KVM_VPMU_CR3_RING_ENTRIES * sizeof(struct kvm_vpmu_cr3_run))
 
-struct vpmu_trace *(*kvm_vpmu_prepare_trace)(struct kvm_vcpu *vcpu) __read_mostly;
-EXPORT_SYMBOL_GPL(kvm_vpmu_prepare_trace);
-
-void kvm_vpmu_end_run(struct vpmu_trace *trace)
+void vpmu_end_run(struct vpmu_trace *trace)
 {
 	struct kvm_vpmu_cr3_run *run = &trace->run;
 
@@ -22,7 +19,7 @@ void kvm_vpmu_end_run(struct vpmu_trace *trace)
 	}
 	run->cycles = 0;
 }
-EXPORT_SYMBOL_GPL(kvm_vpmu_end_run);
+EXPORT_SYMBOL_GPL(vpmu_end_run);
 
 static ssize_t trace_read(struct file *file, char __user *buffer, size_t size, loff_t *offset)
 {
@@ -57,12 +54,12 @@ static const struct file_operations trace_fops = {
 };
 
 /* The caller has loaded the vCPU, so nothing writes to the ring meanwhile. */
-int kvm_vpmu_open_trace(struct kvm_vcpu *vcpu)
+int vpmu_open_trace(struct kvm_vcpu *vcpu)
 {
-	struct vpmu_trace *trace = kvm_vpmu_prepare_trace ? kvm_vpmu_prepare_trace(vcpu) : NULL;
+	struct vpmu_trace *trace = &to_vpmu(vcpu)->trace;
 	int r;
 
-	if (!trace)
+	if (!vpmu_call(can_trace)(vcpu))
 		return -EOPNOTSUPP;
 	if (READ_ONCE(trace->wanted))
 		return -EBUSY;
@@ -79,7 +76,8 @@ int kvm_vpmu_open_trace(struct kvm_vcpu *vcpu)
 		return r;
 	memset(&trace->run, 0, sizeof(trace->run));
 
-	/* Before the file exists, as another thread may close it at once. */
+	/* These come before the file, which another thread may close at once. */
+	to_vpmu(vcpu)->traced = true;
 	kvm_get_kvm(vcpu->kvm);
 	WRITE_ONCE(trace->wanted, true);
 	r = anon_inode_getfd("kvm-vpmu-cr3", &trace_fops, trace, O_RDONLY | O_CLOEXEC);

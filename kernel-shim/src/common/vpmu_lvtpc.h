@@ -1,0 +1,171 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * PMU passthrough: the state of LVTPC, and the steps that entries and exits inline.
+ *
+ * While a guest's PMU is loaded the hardware's LVTPC is in NMI mode, and the
+ * guest controls only its mask.  The local APIC sets that mask when it delivers
+ * a PMI, so each arming yields at most one.  It reaches the guest by one of
+ * three routes: directly, if NMI exiting is off; by an NMI exit; or, if it skids
+ * past an exit, through the host's NMI handlers.
+ *
+ * The decisions are tables in vpmu_rules.h.  The shim gathers facts and acts.
+ */
+#ifndef __KVM_X86_VPMU_LVTPC_H
+#define __KVM_X86_VPMU_LVTPC_H
+
+#include <linux/sched/clock.h>
+
+#include <asm/apic.h>
+
+#include "x86.h"
+#include "lapic.h"
+#include "smm.h"
+#include "vpmu.h"
+
+/* These are longer than an NMI takes to arrive, and short enough to spin for. */
+#define USUAL_SKID_US		1
+#define MAX_SKID_US		20
+
+/* What it means if the armed LVTPC turns up masked. */
+enum pmi_path {
+	/* No entry has been direct since the arming, so the NMI comes to the host. */
+	PMI_TO_HOST,
+	/* The guest has had the NMI, or it is still on its way to the host. */
+	PMI_UNKNOWN,
+	/* The NMI is not on its way: the guest has had it, or is holding it back. */
+	PMI_TO_GUEST,
+};
+
+struct vpmu_cpu {
+	/* The vCPU that LVTPC is unmasked for, until its PMI is accounted for. */
+	struct kvm_vcpu *armed;
+	u8 pmi_path;
+	u32 host_lvtpc;
+	/* Set by the handler at each NMI. */
+	bool nmi_seen;
+	/* An NMI does not say who sent it, so these two hold for every NMI meanwhile. */
+	bool replaying;
+	bool unblocking;
+	/* The vCPU that left with LVTPC armed, and when it did. */
+	struct kvm_vcpu *departed;
+	u64 departed_at;
+	struct hrtimer replay_timer;
+	bool replay_due;
+};
+
+DECLARE_PER_CPU(struct vpmu_cpu, vpmu_cpu);
+
+void vpmu_notice_direct_pmi(void);
+void vpmu_arm_lvtpc(struct kvm_vcpu *vcpu);
+void vpmu_disarm_lvtpc(void);
+
+/* The static calls behind apic_read() and apic_write() are not exported. */
+static inline bool lvt_masked(u32 reg)
+{
+	return apic->read(reg) & APIC_LVT_MASKED;
+}
+
+/* The local APIC has delivered the PMI that LVTPC was armed for. */
+static __always_inline bool lvtpc_has_fired(void)
+{
+	return this_cpu_read(vpmu_cpu.armed) && lvt_masked(APIC_LVTPC);
+}
+
+static inline void restore_host_lvtpc(void)
+{
+	apic->write(APIC_LVTPC, this_cpu_read(vpmu_cpu.host_lvtpc));
+}
+
+static inline bool guest_left_within(u64 us)
+{
+	return this_cpu_read(vpmu_cpu.departed) &&
+	       local_clock() - this_cpu_read(vpmu_cpu.departed_at) < us * NSEC_PER_USEC;
+}
+
+/*
+ * Following the guest's LVTPC here covers every way in which it can change:
+ * a write, an injected PMI, INIT, and the disabling of the APIC.
+ */
+static __always_inline u32 mirror_lvtpc(struct kvm_vcpu *vcpu)
+{
+	u32 guest_lvtpc = kvm_lapic_get_reg(vcpu->arch.apic, APIC_LVTPC);
+	bool unmasked = !(guest_lvtpc & APIC_LVT_MASKED) &&
+			(vcpu->arch.apic_base & MSR_IA32_APICBASE_ENABLE);
+	/* Read first: an NMI clears it and sets @pmi_in_service, in one step. */
+	bool armed = this_cpu_read(vpmu_cpu.armed);
+
+	if (armed && !unmasked)
+		vpmu_disarm_lvtpc();
+	else if (!armed && unmasked && !READ_ONCE(to_vpmu(vcpu)->pmi_in_service))
+		vpmu_arm_lvtpc(vcpu);
+
+	return guest_lvtpc;
+}
+
+/*
+ * Comes before each entry with the guest's registers loaded.  If it returns true,
+ * the vendor lets NMIs into the guest.
+ */
+static __always_inline bool vpmu_prepare_direct_entry(struct kvm_vcpu *vcpu, bool awaits_nmi_window)
+{
+	u32 guest_lvtpc = mirror_lvtpc(vcpu);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	u32 facts = vpmu->lint1_fact;
+	u8 veto;
+
+	if (vpmu->mode < KVM_VPMU_MODE_DIRECT)
+		return false;
+
+	if (vpmu->may_interrupt && this_cpu_read(vpmu_cpu.armed))
+		facts |= VPMU_ENTRY_PMI_ARMED;
+	if ((guest_lvtpc & APIC_MODE_MASK) == APIC_DM_NMI)
+		facts |= VPMU_ENTRY_LVTPC_IN_NMI_MODE;
+	if (unlikely(vcpu->arch.nmi_pending || vcpu->arch.nmi_injected || awaits_nmi_window))
+		facts |= VPMU_ENTRY_NMI_PENDING;
+	if (is_smm(vcpu))
+		facts |= VPMU_ENTRY_IN_SMM;
+	if (READ_ONCE(vpmu_vendor.params->ignore_lint1))
+		facts |= VPMU_ENTRY_LINT1_WAIVED;
+
+	veto = vpmu_entry_vetoes[facts];
+	if (unlikely(veto != VPMU_GO_DIRECT)) {
+		vpmu->stats.vetoes[veto]++;
+		return false;
+	}
+
+	vpmu->direct = true;
+	this_cpu_write(vpmu_cpu.pmi_path, PMI_UNKNOWN);
+	if (unlikely(!this_cpu_read(vpmu_cpu.replay_due)))
+		vpmu_schedule_replay(vcpu);
+	return true;
+}
+
+/*
+ * Carries out a write to LVTPC that only unmasks it, if the controls of the last
+ * entry still fit afterwards.
+ */
+static __always_inline bool vpmu_rearm_lvtpc(struct kvm_vcpu *vcpu, u64 lvtpc, bool blocks_nmis)
+{
+	struct kvm_lapic *local_apic = vcpu->arch.apic;
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	u32 *guest_lvtpc = local_apic->regs + APIC_LVTPC;
+	bool wants_direct = vpmu->mode >= KVM_VPMU_MODE_DIRECT;
+
+	if (lvtpc != (*guest_lvtpc & ~APIC_LVT_MASKED) || !apic_x2apic_mode(local_apic) ||
+	    !local_apic->sw_enabled || vpmu->direct != wants_direct)
+		return false;
+
+	/* That blocking lasts into the next entry, so no NMI can reach the host. */
+	if (wants_direct && blocks_nmis)
+		this_cpu_write(vpmu_cpu.pmi_path, PMI_TO_GUEST);
+
+	vpmu_notice_direct_pmi();
+	*guest_lvtpc = lvtpc;
+	WRITE_ONCE(vpmu->pmi_in_service, false);
+	mirror_lvtpc(vcpu);
+	if (wants_direct)
+		this_cpu_write(vpmu_cpu.pmi_path, PMI_UNKNOWN);
+	return true;
+}
+
+#endif /* __KVM_X86_VPMU_LVTPC_H */

@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+/* PMU passthrough: a vCPU's life, and its changes of mode. */
+#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
+
+#include "x86.h"
+#include "pmu.h"
+#include "vpmu.h"
+
+void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
+{
+	to_vpmu(vcpu)->domain_scope = READ_ONCE(to_vpmu_vm(vcpu->kvm)->domain_scope);
+	vpmu_nmi_vcpu_init(vcpu);
+}
+EXPORT_SYMBOL_GPL(vpmu_vcpu_create);
+
+void vpmu_vcpu_free(struct kvm_vcpu *vcpu)
+{
+	vpmu_leave_thread(vcpu);
+	irq_work_sync(&to_vpmu(vcpu)->kick);
+	vpmu_trace_free(&to_vpmu(vcpu)->trace);
+}
+EXPORT_SYMBOL_GPL(vpmu_vcpu_free);
+
+/* Checks what user space has set up, none of which can change once the vCPU has run. */
+static bool vcpu_may_run(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vm *vm = to_vpmu_vm(vcpu->kvm);
+	const char *obstacle;
+
+	if (kvm_vcpu_has_run(vcpu))
+		return true;
+
+	obstacle = vpmu_call(obstacle)(vcpu);
+	if (!obstacle && READ_ONCE(vm->mode) && !vpmu_take_pmu(vm))
+		obstacle = "a host whose perf has the PMU";
+	WRITE_ONCE(to_vpmu(vcpu)->unfit, !!obstacle);
+	WRITE_ONCE(to_vpmu(vcpu)->mode_is_stale, true);
+	kvm_make_request(KVM_REQ_PMU, vcpu);
+
+	if (!obstacle || !READ_ONCE(vm->mode))
+		return true;
+
+	/* A VMM that never asked for passthrough must not fail for want of it. */
+	pr_info_ratelimited("no PMU passthrough for a vCPU with %s\n", obstacle);
+	return !READ_ONCE(vm->asked);
+}
+
+int vpmu_pre_run(struct kvm_vcpu *vcpu)
+{
+	return vcpu_may_run(vcpu) ? vpmu_follow_thread(vcpu) : -EINVAL;
+}
+EXPORT_SYMBOL_GPL(vpmu_pre_run);
+
+/* The counts pass through struct kvm_pmu, so a change of mode loses none. */
+static void follow_vm_mode(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
+	u8 mode = READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode);
+	struct kvm_pmc *pmc;
+	int i;
+
+	vpmu_put(vcpu);
+	mode = vpmu_call(change_mode)(vcpu, vpmu->unfit ? KVM_VPMU_MODE_NONE : mode);
+
+	if (mode && !vpmu->mode) {
+		kvm_for_each_pmc(pmu, pmc, i, pmu->all_valid_pmc_idx)
+			kvm_pmu_release_event(pmc);
+	} else if (!mode && vpmu->mode) {
+		vpmu_settle_pmi(vcpu);
+		vpmu->pmi_in_service = false;
+		reprogram_counters(pmu, ~pmu->global_ctrl_rsvd);
+	}
+
+	vpmu->mode = mode;
+	vpmu->nmi_history.strikes = 0;
+}
+
+/* Serves KVM_REQ_PMU: a selector, the event filter or the VM's mode has changed. */
+bool vpmu_reprogram(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (unlikely(READ_ONCE(vpmu->mode_is_stale)) && xchg(&vpmu->mode_is_stale, false))
+		follow_vm_mode(vcpu);
+
+	if (vpmu->mode)
+		vpmu_call(program_counters)(vcpu);
+	return vpmu->mode;
+}

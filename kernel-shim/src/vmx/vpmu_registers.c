@@ -1,0 +1,246 @@
+// SPDX-License-Identifier: GPL-2.0
+/* PMU passthrough: moving the guest's registers in and out of the hardware. */
+#include <asm/debugreg.h>
+
+#include "x86.h"
+#include "pmu.h"
+#include "vmx.h"
+
+#define TSX_COUNTER 3
+
+/* Perf trusts these to stay as it left them. */
+struct host_registers {
+	u64 global_ctrl;
+	u64 global_status;
+	u64 fixed_ctrl;
+	/* Valid while @forces_abort is set. */
+	u64 force_abort;
+	bool forces_abort;
+	/* These are zero unless perf has events on this CPU. */
+	struct {
+		u64 gp[KVM_MAX_NR_INTEL_GP_COUNTERS];
+		u64 eventsel[KVM_MAX_NR_INTEL_GP_COUNTERS];
+		u64 fixed[VPMU_MAX_FIXED_COUNTERS];
+		u64 metrics;
+	} events;
+};
+
+static DEFINE_PER_CPU(struct host_registers, host_registers);
+
+static bool has_metrics __ro_after_init;
+/* The microcode for TSX spoils a counter unless transactions abort. */
+static bool needs_force_abort __ro_after_init;
+
+void __init vpmu_registers_init(u64 perf_capabilities)
+{
+	has_metrics = perf_capabilities & BIT_ULL(PERF_CAP_METRICS_IDX);
+	needs_force_abort = boot_cpu_has(X86_FEATURE_TSX_FORCE_ABORT) &&
+			    !boot_cpu_has(X86_FEATURE_RTM_ALWAYS_ABORT);
+}
+
+static void save_host_events(struct host_registers *host)
+{
+	u32 i;
+
+	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+		host->events.gp[i] = vpmu_rdpmc(i);
+		rdmsrq(MSR_P6_EVNTSEL0 + i, host->events.eventsel[i]);
+	}
+	for (i = 0; i < vpmu_vendor.nr_fixed; i++)
+		host->events.fixed[i] = vpmu_rdpmc(INTEL_PMC_FIXED_RDPMC_BASE | i);
+	if (has_metrics)
+		rdmsrq(MSR_PERF_METRICS, host->events.metrics);
+}
+
+/* Most registers are zero on both sides, and a WRMSR is dear. */
+static void replace_msr(u32 msr, u64 old, u64 new)
+{
+	if (old != new)
+		wrmsrq(msr, new);
+}
+
+static u64 take_global_status(void)
+{
+	u64 status;
+
+	rdmsrq(MSR_CORE_PERF_GLOBAL_STATUS, status);
+	if (status)
+		wrmsrq(MSR_CORE_PERF_GLOBAL_OVF_CTRL, status);
+	return status;
+}
+
+/* The hardware may set more, for hidden counters and the uncore. */
+static u64 guest_status_bits(struct kvm_pmu *pmu)
+{
+	return ~pmu->global_ctrl_rsvd | (~pmu->global_status_rsvd & GLOBAL_STATUS_LBRS_FROZEN);
+}
+
+/* A PEBS counter stays armed through its overflow bit.  The other flags are stale. */
+static u64 host_status_bits(void)
+{
+	return GENMASK_ULL(INTEL_PMC_IDX_FIXED + VPMU_MAX_FIXED_COUNTERS - 1, 0) |
+	       GLOBAL_STATUS_BUFFER_OVF;
+}
+
+/*
+ * With FREEZE_IN_SMM, the end of an SMI sets every bit of GLOBAL_CTRL, which would
+ * start the guest's counters in the host.  They are stopped there, so nothing
+ * needs freezing.  And the host's branches must stay out of a guest's LBR stack.
+ */
+static void withhold_debugctl(struct kvm_vcpu *vcpu, u64 debugctl, u8 features)
+{
+	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
+	u64 withheld = debugctl & (DEBUGCTLMSR_FREEZE_IN_SMM |
+				   (features & VPMU_LBR ? DEBUGCTLMSR_LBR : 0));
+
+	intel->withheld_debugctl = withheld;
+	if (!withheld)
+		return;
+
+	update_debugctlmsr(debugctl & ~withheld);
+	/* KVM has taken its copy already, and writes it back after each exit. */
+	vcpu->arch.host_debugctl &= ~withheld;
+}
+
+static void restore_debugctl(struct kvm_vcpu *vcpu)
+{
+	u64 withheld = to_vpmu_vmx(vcpu)->withheld_debugctl;
+
+	if (!withheld)
+		return;
+
+	update_debugctlmsr(get_debugctlmsr() | withheld);
+	vcpu->arch.host_debugctl |= withheld;
+}
+
+/*
+ * Comes before a selector reaches the hardware.  As when perf uses that counter,
+ * transactions on this CPU abort until it is given back.
+ */
+void vpmu_protect_tsx_counter(struct vpmu_vmx *intel)
+{
+	struct host_registers *host = this_cpu_ptr(&host_registers);
+
+	if (!needs_force_abort || host->forces_abort ||
+	    !(intel->unfiltered || intel->eventsel[TSX_COUNTER] & ARCH_PERFMON_EVENTSEL_ENABLE))
+		return;
+
+	rdmsrq(MSR_TSX_FORCE_ABORT, host->force_abort);
+	replace_msr(MSR_TSX_FORCE_ABORT, host->force_abort,
+		    host->force_abort | MSR_TFA_RTM_FORCE_ABORT);
+	host->forces_abort = true;
+}
+
+static void restore_force_abort(struct host_registers *host)
+{
+	if (host->forces_abort)
+		replace_msr(MSR_TSX_FORCE_ABORT, host->force_abort | MSR_TFA_RTM_FORCE_ABORT,
+			    host->force_abort);
+	host->forces_abort = false;
+}
+
+/*
+ * RDPMC reaches every counter that the hardware has, so those that the guest's
+ * CPUID leaves out are zeroed and disabled, lest they show the host's counts.
+ */
+u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_debugctl)
+{
+	struct host_registers *host = this_cpu_ptr(&host_registers);
+	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
+	u64 overflows = pmu->global_status & guest_status_bits(pmu);
+	u8 wanted = vpmu->running | vpmu->touched;
+	u32 i;
+
+	withhold_debugctl(vcpu, host_debugctl, wanted);
+	rdmsrq(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl);
+	wrmsrq(MSR_CORE_PERF_GLOBAL_CTRL, 0);
+	if (host_has_events)
+		save_host_events(host);
+	else
+		memset(&host->events, 0, sizeof(host->events));
+	vpmu_lvtpc_load(vcpu);
+	vpmu_protect_tsx_counter(intel);
+
+	host->global_status = take_global_status() & host_status_bits();
+	if (overflows)
+		wrmsrq(VPMU_MSR_GLOBAL_STATUS_SET, overflows);
+
+	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+		bool shown = i < pmu->nr_arch_gp_counters;
+
+		wrmsrq(MSR_IA32_PMC0 + i, shown ? pmu->gp_counters[i].counter : 0);
+		wrmsrq(MSR_P6_EVNTSEL0 + i, shown ? intel->eventsel[i] : 0);
+	}
+
+	for (i = 0; i < vpmu_vendor.nr_fixed; i++) {
+		bool shown = i < pmu->nr_arch_fixed_counters;
+
+		wrmsrq(MSR_CORE_PERF_FIXED_CTR0 + i, shown ? pmu->fixed_counters[i].counter : 0);
+	}
+	if (has_metrics)
+		wrmsrq(MSR_PERF_METRICS, 0);
+
+	rdmsrq(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl);
+	wrmsrq(MSR_CORE_PERF_FIXED_CTR_CTRL, intel->fixed_ctrl);
+
+	if (wanted & VPMU_LBR)
+		vpmu_lbr_load(vcpu);
+	return wanted | VPMU_COUNTERS | (intel->unfiltered ? VPMU_EVENTSELS : 0);
+}
+
+/* Leaves nothing of the guest's behind: host processes can use RDPMC too. */
+void vpmu_save_registers(struct kvm_vcpu *vcpu)
+{
+	struct host_registers *host = this_cpu_ptr(&host_registers);
+	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
+	/* With the real FIXED_CTR_CTRL a guest can run the counters that it is not shown. */
+	u64 hidden = vpmu->loaded & VPMU_EVENTSELS ? U64_MAX : 0;
+	u32 i;
+
+	if (vpmu->domain_scope)
+		wrmsrq(MSR_CORE_PERF_GLOBAL_CTRL, 0);
+
+	/* This comes before GLOBAL_STATUS is cleared, as that shows a PMI that is on its way. */
+	vpmu_lvtpc_put(vcpu);
+
+	if (vpmu->loaded & VPMU_EVENTSELS)
+		vpmu_read_eventsels(vcpu);
+	if (vpmu->loaded & VPMU_LBR)
+		vpmu_lbr_save(vcpu);
+	pmu->global_status = take_global_status() & guest_status_bits(pmu);
+
+	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+		u64 count = 0, eventsel = 0;
+
+		if (i < pmu->nr_arch_gp_counters) {
+			count = vpmu_rdpmc(i);
+			pmu->gp_counters[i].counter = count;
+			eventsel = intel->eventsel[i];
+		}
+		replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);
+		replace_msr(MSR_P6_EVNTSEL0 + i, eventsel, host->events.eventsel[i]);
+	}
+
+	for (i = 0; i < vpmu_vendor.nr_fixed; i++) {
+		u64 count = hidden;
+
+		if (i < pmu->nr_arch_fixed_counters) {
+			count = vpmu_rdpmc(INTEL_PMC_FIXED_RDPMC_BASE | i);
+			pmu->fixed_counters[i].counter = count;
+		}
+		replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, count, host->events.fixed[i]);
+	}
+	if (has_metrics)
+		replace_msr(MSR_PERF_METRICS, hidden, host->events.metrics);
+
+	replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, intel->fixed_ctrl, host->fixed_ctrl);
+	restore_force_abort(host);
+	vpmu_hand_back_lvtpc(vcpu);
+	replace_msr(VPMU_MSR_GLOBAL_STATUS_SET, 0, host->global_status);
+	replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, 0, host->global_ctrl);
+	restore_debugctl(vcpu);
+}

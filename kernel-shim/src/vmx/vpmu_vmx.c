@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+/* PMU passthrough: VMX's table of operations, and the module's parameters. */
+#include <linux/moduleparam.h>
+
+#include "x86.h"
+#include "pmu.h"
+#include "vmx.h"
+#include "vmx_onhyperv.h"
+
+/* The hardware sets these flags of GLOBAL_STATUS whoever has the PMU. */
+#define STRAY_STATUS_FLAGS (GLOBAL_STATUS_ASIF | GLOBAL_STATUS_UNC_OVF)
+
+VPMU_CHECK_LAYOUT(struct vcpu_vmx, struct kvm_vmx);
+
+static struct vpmu_params params __read_mostly = {
+	.max_mode = KVM_VPMU_MODE_DEFERRED,
+	.replay_ms = 10,
+};
+
+module_param_cb(vpmu_max_mode, &vpmu_mode_param_ops, &params.max_mode, 0644);
+MODULE_PARM_DESC(vpmu_max_mode, "Limit of PMU passthrough: none, mediated, deferred, direct, trusted");
+module_param_cb(vpmu_default_mode, &vpmu_mode_param_ops, &params.default_mode, 0644);
+MODULE_PARM_DESC(vpmu_default_mode, "PMU passthrough of VMs that ask for no mode");
+module_param_named(vpmu_replay_ms, params.replay_ms, uint, 0644);
+MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
+module_param_named(vpmu_ignore_lint1, params.ignore_lint1, bool, 0644);
+MODULE_PARM_DESC(vpmu_ignore_lint1, "Deliver PMIs directly even where LINT1's NMIs may be lost");
+module_param_array_named(vpmu_allow, params.allowed, ushort, &params.nr_allowed, 0444);
+MODULE_PARM_DESC(vpmu_allow, "The only events that guests may count, as umask << 8 | event");
+module_param_array_named(vpmu_deny, params.denied, ushort, &params.nr_denied, 0444);
+MODULE_PARM_DESC(vpmu_deny, "Events that no guest may count, as umask << 8 | event");
+
+static bool has_full_width_writes __ro_after_init;
+static bool vmx_setup_fits __ro_after_init;
+
+static u32 refusal_of_mode(u32 mode)
+{
+	/* v4 brought GLOBAL_STATUS_SET; v6 has registers that we don't switch. */
+	if (vpmu_vendor.version < 4 || vpmu_vendor.version > 5 ||
+	    vpmu_vendor.nr_gp > KVM_MAX_NR_INTEL_GP_COUNTERS ||
+	    vpmu_vendor.nr_fixed > VPMU_MAX_FIXED_COUNTERS)
+		return KVM_VPMU_REFUSED_VERSION;
+	if (!has_full_width_writes)
+		return KVM_VPMU_REFUSED_NO_FULL_WIDTH;
+	if (!vmx_setup_fits)
+		return KVM_VPMU_REFUSED_VMX_SETUP;
+	return KVM_VPMU_ACCEPTED;
+}
+
+static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
+{
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+
+	if (vpmu_guest_has(vcpu, X86_FEATURE_VMX) || vmx->nested.vmxon || vmx->nested.smm.vmxon)
+		return "nested VMX";
+	if (vcpu->arch.perf_capabilities & ~(PMU_CAP_FW_WRITES | PMU_CAP_LBR_FMT))
+		return "PEBS in PERF_CAPABILITIES";
+	if (vcpu_to_pmu(vcpu)->version == 1)
+		return "perfmon v1";
+	return NULL;
+}
+
+static u8 optional_features(struct kvm_vcpu *vcpu)
+{
+	return intel_pmu_lbr_is_enabled(vcpu) ? VPMU_LBR : 0;
+}
+
+static u8 change_mode(struct kvm_vcpu *vcpu, u8 mode)
+{
+	struct lbr_desc *emulated_lbr = vcpu_to_lbr_desc(vcpu);
+	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
+
+	if (to_vpmu(vcpu)->direct)
+		vpmu_trap_nmis(vcpu);
+	if (to_vpmu_vmx(vcpu)->exposed)
+		vpmu_expose_what_is_loaded(vcpu);
+
+	/* Only KVM's own code would know when to shut the guest out of an emulated stack. */
+	if (emulated_lbr->event || emulated_lbr->msr_passthrough)
+		return KVM_VPMU_MODE_NONE;
+
+	/* A guest that has read such a flag may acknowledge it later, by a write that traps. */
+	if (mode && pmu->version > 1)
+		pmu->global_status_rsvd &= ~STRAY_STATUS_FLAGS;
+	return mode;
+}
+
+static void start_counters(struct kvm_vcpu *vcpu)
+{
+	wrmsrq(MSR_CORE_PERF_GLOBAL_CTRL, vcpu_to_pmu(vcpu)->global_ctrl);
+}
+
+void vmx_vpmu_vcpu_create(struct kvm_vcpu *vcpu)
+{
+	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
+	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode))
+		vcpu->arch.perf_capabilities &= PMU_CAP_FW_WRITES;
+	vpmu_vcpu_create(vcpu);
+}
+
+static const struct vpmu_ops vmx_vpmu_ops __initconst = {
+	.can_trace = vpmu_can_trace,
+	.refusal_of_mode = refusal_of_mode,
+	.obstacle = obstacle_to_passthrough,
+	.features = optional_features,
+	.change_mode = change_mode,
+	.load = vpmu_load_registers,
+	.save = vpmu_save_registers,
+	.start_counters = start_counters,
+	.overflow_is_pending = vpmu_overflow_is_pending,
+	.prepare_access = vpmu_vmx_prepare_access,
+	.program_counters = vpmu_program_counters,
+	.count_emulated = vpmu_count_emulated,
+};
+
+void __init vmx_vpmu_init(bool virtual_nmis)
+{
+	struct vpmu_vendor vendor = {
+		.owner = THIS_MODULE,
+		.ops = vmx_vpmu_ops,
+		.params = &params,
+		.eventsel_base = MSR_ARCH_PERFMON_EVENTSEL0,
+	};
+	struct x86_pmu_capability pmu = {};
+	u64 capabilities = 0;
+
+	if (enable_pmu)
+		perf_get_x86_pmu_capability(&pmu);
+	if (enable_pmu && boot_cpu_has(X86_FEATURE_PDCM))
+		rdmsrq(MSR_IA32_PERF_CAPABILITIES, capabilities);
+
+	vendor.version = pmu.version;
+	vendor.nr_gp = pmu.num_counters_gp;
+	vendor.nr_fixed = pmu.num_counters_fixed;
+	has_full_width_writes = capabilities & PMU_CAP_FW_WRITES;
+
+	/* A guest's Processor Trace interrupts through LVTPC and host perf. */
+	vmx_setup_fits = virtual_nmis && cpu_has_vmx_msr_bitmap() &&
+			 cpu_has_load_perf_global_ctrl() &&
+			 !kvm_is_using_evmcs() && !vmx_pt_mode_is_host_guest();
+
+	if (!enable_ept || !enable_unrestricted_guest)
+		vendor.ops.can_trace = NULL;
+
+	vpmu_lbr_init();
+	vpmu_registers_init(capabilities);
+	vpmu_vmcs_init();
+	vpmu_init(&vendor);
+}

@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* PMU passthrough on VMX. */
+#ifndef __KVM_X86_VMX_VPMU_H
+#define __KVM_X86_VMX_VPMU_H
+
+#include <asm/vmx.h>
+
+#include "common/vpmu.h"
+
+/* Perfmon v4 has these, and the kernel's headers lack them. */
+#define VPMU_MSR_GLOBAL_STATUS_SET	0x391
+#define VPMU_MSR_GLOBAL_INUSE		0x392
+
+/* Perfmon v5 has one more than KVM shows. */
+#define VPMU_MAX_FIXED_COUNTERS		4
+
+/* The filter, the top of the stack, and three registers for each entry. */
+#define VPMU_MAX_LBR_ENTRIES		32
+#define VPMU_MAX_LBR_MSRS		(2 + 3 * VPMU_MAX_LBR_ENTRIES)
+
+struct vpmu_vmx {
+	/* The VM-exit MSR-store list, whose one entry is GLOBAL_CTRL. */
+	struct vmx_msr_entry exit_store;
+	/* What the VMCS will load into GLOBAL_CTRL. */
+	u64 entry_global_ctrl;
+
+	/* The guest is trusted, and no filter needs to see its selectors. */
+	bool unfiltered;
+	/* The features that the VMCS lets the guest at.  Each entry makes them the loaded ones. */
+	u8 exposed;
+	/* The bits that the last load took out of the host's DEBUGCTL. */
+	u16 withheld_debugctl;
+
+	/* What the hardware gets: the guest's values, masked and filtered. */
+	u64 eventsel[KVM_MAX_NR_INTEL_GP_COUNTERS];
+	u64 fixed_ctrl;
+
+	/* Sets of counters, laid out as in GLOBAL_CTRL. */
+	unsigned long interrupting;
+	unsigned long in_ring_0;
+	unsigned long on_instructions;
+	unsigned long on_branches;
+
+	u64 lbr[VPMU_MAX_LBR_MSRS];
+
+	/* CR3 at the last traced entry, and whether it and its twin are CR3 targets. */
+	u64 last_root;
+	bool roots_are_paired;
+};
+
+#define to_vpmu_vmx(vcpu)	(&to_vmx(vcpu)->vpmu_vmx)
+
+/* Each of the files below calls only those above it. */
+
+/* vpmu_lbr.c: the last branch records */
+void vpmu_lbr_init(void);
+bool vpmu_has_lbr(struct kvm_vcpu *vcpu);
+void vpmu_lbr_load(struct kvm_vcpu *vcpu);
+void vpmu_lbr_save(struct kvm_vcpu *vcpu);
+void vpmu_lbr_set_intercepts(struct kvm_vcpu *vcpu, bool trap);
+bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read);
+u64 vpmu_guest_debugctl(struct kvm_vcpu *vcpu, u64 debugctl);
+bool vpmu_debugctl_written(struct kvm_vcpu *vcpu, u64 debugctl);
+
+/* vpmu_counters.c: what the guest's selectors make of each counter */
+void vpmu_classify_counters(struct kvm_vcpu *vcpu);
+void vpmu_read_eventsels(struct kvm_vcpu *vcpu);
+bool vpmu_overflow_is_pending(struct kvm_vcpu *vcpu);
+void vpmu_count_emulated(struct kvm_vcpu *vcpu, u64 eventsel);
+
+/* vpmu_registers.c: moving the guest's registers in and out of the hardware */
+void vpmu_registers_init(u64 perf_capabilities);
+u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_debugctl);
+void vpmu_save_registers(struct kvm_vcpu *vcpu);
+void vpmu_protect_tsx_counter(struct vpmu_vmx *intel);
+
+/* vpmu_intercepts.c: what the VMCS lets the guest at */
+bool vpmu_is_passthrough_msr(u32 msr);
+bool vpmu_has_every_counter(struct kvm_pmu *pmu);
+void vpmu_msr_filter_changed(struct kvm_vcpu *vcpu);
+void vpmu_expose_what_is_loaded(struct kvm_vcpu *vcpu);
+
+/* vpmu_emulate.c: the accesses that still trap */
+void vpmu_vmx_prepare_access(struct kvm_vcpu *vcpu, u32 msr);
+void vpmu_program_counters(struct kvm_vcpu *vcpu);
+fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu);
+
+/* vpmu_cr3.c: tracing address spaces */
+bool vpmu_can_trace(struct kvm_vcpu *vcpu);
+void vpmu_cr3_before_entry(struct kvm_vcpu *vcpu);
+bool vpmu_write_cr3_in_place(struct kvm_vcpu *vcpu);
+
+/* vpmu_vmcs.c: VM entry and exit */
+void vpmu_vmcs_init(void);
+void vpmu_trap_nmis(struct kvm_vcpu *vcpu);
+bool vpmu_before_entry(struct kvm_vcpu *vcpu);
+bool vpmu_after_exit(struct kvm_vcpu *vcpu);
+
+/* vpmu_vmx.c: the table of operations, and the module's parameters */
+void vmx_vpmu_init(bool virtual_nmis);
+void vmx_vpmu_vcpu_create(struct kvm_vcpu *vcpu);
+
+/* The hook patch adds this to vmx.c. */
+void vmx_stop_switching_perf_msrs(struct kvm_vcpu *vcpu);
+
+#endif /* __KVM_X86_VMX_VPMU_H */

@@ -1,6 +1,7 @@
 //! Which events a guest may count.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,13 @@ impl Event {
             (Some(code), _) => Ok(Self(code)),
             (None, _) => Err(FilterError::UnknownEvent(word.to_owned())),
         }
+    }
+}
+
+impl fmt::Display for Event {
+    /// Writes the raw code as perf does, such as `r01c4`.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "r{:04x}", self.0)
     }
 }
 
@@ -80,6 +88,17 @@ impl EventFilter {
         } else {
             Ok(filter)
         }
+    }
+
+    /// Whether the guest may count only the [events](Self::events), or else all but those.
+    pub fn is_allow_list(&self) -> bool {
+        self.allows
+    }
+
+    /// The listed events that this host's CPU has a code for.
+    pub fn events(&self) -> impl Iterator<Item = Event> {
+        let cpu = EventCodes::of_this_cpu();
+        self.events.iter().copied().filter(move |event| cpu.is_valid(event.0))
     }
 
     /// An event is listed in each form in which a guest can count it.

@@ -86,14 +86,25 @@ pub enum Request {
 #[error("{0:?} is not a PMU mode: use off, emulated, mediated, deferred, direct, trusted or auto")]
 pub struct UnknownMode(String);
 
+impl fmt::Display for Request {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Exactly(mode) => mode.name(),
+            Self::Passthrough => "passthrough",
+            Self::Auto => "auto",
+        })
+    }
+}
+
 impl FromStr for Request {
     type Err = UnknownMode;
 
-    /// Parses a mode's name, or `auto`.
+    /// Parses a mode's name, `passthrough` or `auto`.
     fn from_str(name: &str) -> Result<Self, UnknownMode> {
         match Mode::ALL.iter().find(|mode| mode.name() == name) {
             Some(&mode) => Ok(Self::Exactly(mode)),
             None if name == "auto" => Ok(Self::Auto),
+            None if name == "passthrough" => Ok(Self::Passthrough),
             None => Err(UnknownMode(name.to_owned())),
         }
     }

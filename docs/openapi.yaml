@@ -25,6 +25,66 @@ paths:
       summary: End the VM and the VMM
       responses:
         "204": {$ref: "#/components/responses/Done"}
+  /api/v1/vm.create:
+    put:
+      operationId: create
+      summary: Describe the VM. No file is opened yet
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/VmConfig"}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/BadRequest"}
+        "409": {$ref: "#/components/responses/Refused"}
+  /api/v1/vm.boot:
+    put:
+      operationId: boot
+      summary: Start a VM that is created or shut down
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/BadRequest"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.reboot:
+    put:
+      operationId: reboot
+      summary: Shut the VM down and boot it. If the boot fails, it stays shut down
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/BadRequest"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.shutdown:
+    put:
+      operationId: shutdownVm
+      summary: Stop the VM without asking its guest, deliver its results, and hand the PMU back
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.delete:
+    put:
+      operationId: delete
+      summary: Shut the VM down if need be, and forget it. Having none is no mistake
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /api/v1/vm.power-button:
+    put:
+      operationId: powerButton
+      summary: Press the guest's ACPI power button
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "404": {$ref: "#/components/responses/NoVm"}
+        "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
   /api/v1/vm.info:
     get:
       operationId: info
@@ -39,7 +99,7 @@ paths:
   /api/v1/vm.counters:
     get:
       operationId: counters
-      summary: Totals of each disk and network card, since this VMM began
+      summary: Totals of each disk and network card, since the VM booted or was restored
       responses:
         "200":
           description: By device and counter
@@ -61,14 +121,6 @@ paths:
     put:
       operationId: resume
       summary: Let a paused VM go on
-      responses:
-        "204": {$ref: "#/components/responses/Done"}
-        "404": {$ref: "#/components/responses/NoVm"}
-        "405": {$ref: "#/components/responses/WrongState"}
-  /api/v1/vm.shutdown:
-    put:
-      operationId: shutdownVm
-      summary: End the VM without asking its guest. The VMM stays
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "404": {$ref: "#/components/responses/NoVm"}
@@ -96,11 +148,12 @@ paths:
         "400": {$ref: "#/components/responses/BadRequest"}
         "404": {$ref: "#/components/responses/NoVm"}
         "405": {$ref: "#/components/responses/WrongState"}
+        "409": {$ref: "#/components/responses/Refused"}
         "500": {$ref: "#/components/responses/Failed"}
   /api/v1/vm.restore:
     put:
       operationId: restore
-      summary: Make the VM from a snapshot, in a VMM that was given nothing to boot
+      summary: Make the VM from a snapshot, in a VMM that has none
       requestBody:
         required: true
         content:
@@ -109,7 +162,7 @@ paths:
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "400": {$ref: "#/components/responses/BadRequest"}
-        "404": {$ref: "#/components/responses/HasHadVm"}
+        "404": {$ref: "#/components/responses/HasVm"}
         "500": {$ref: "#/components/responses/Failed"}
   /api/v1/vm.pmu:
     get:
@@ -225,32 +278,32 @@ components:
         application/json:
           schema: {$ref: "#/components/schemas/EnergyTotals"}
     BadRequest:
-      description: The body or the method is wrong
+      description: The method or a field is wrong. The cause begins with the name of the field
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
     NoVm:
-      description: There is no VM yet
+      description: There is no VM
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
-    HasHadVm:
-      description: This VMM has had its VM
+    HasVm:
+      description: There is a VM already
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
     WrongState:
-      description: The VM is running, paused or shut down, and must not be
+      description: The VM's state does not allow this. The cause names the state
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
     Refused:
-      description: The host or the guest does not allow that mode, or a measurement is going on or is not
+      description: Something else stands in the way, such as another VM, the host, or a measurement
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
     Failed:
-      description: It failed, and the VM is as it was
+      description: The host failed. A VM that was to stop has stopped, and any other is as it was
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Failure"}
@@ -272,47 +325,84 @@ components:
       type: object
       required: [config, state]
       properties:
-        state: {type: string, enum: [Running, Paused, Shutdown]}
+        state: {type: string, enum: [Created, Running, Paused, Shutdown]}
         memory_actual_size: {type: integer, format: int64}
-        config:
+        config: {$ref: "#/components/schemas/VmConfig"}
+    VmConfig:
+      description: >-
+        A part of Cloud Hypervisor's VmConfig, with pmu and test_devices added. Its other fields may
+        be null or have their defaults, and its console may be Off or Null. Any other field is refused.
+      type: object
+      required: [payload]
+      properties:
+        cpus:
+          type: object
+          required: [boot_vcpus]
+          properties:
+            boot_vcpus: {type: integer, minimum: 1, maximum: 254, default: 1}
+            max_vcpus: {type: integer, description: At least boot_vcpus. No vCPU can be added later}
+            affinity:
+              type: array
+              items:
+                type: object
+                required: [vcpu, host_cpus]
+                properties:
+                  vcpu: {type: integer}
+                  host_cpus: {type: array, items: {type: integer}}
+        memory:
+          type: object
+          required: [size]
+          properties:
+            size: {type: integer, format: int64, default: 536870912, description: "Whole pages, up to 1 TiB"}
+        payload:
           type: object
           properties:
-            cpus:
-              type: object
-              properties:
-                boot_vcpus: {type: integer}
-                max_vcpus: {type: integer}
-            memory:
-              type: object
-              properties:
-                size: {type: integer, format: int64}
-            payload:
-              description: As given on this VMM's command line
-              type: object
-              properties:
-                kernel: {type: string, nullable: true}
-                initramfs: {type: string, nullable: true}
-                cmdline: {type: string}
-            disks:
-              type: array
-              items:
-                type: object
-                properties:
-                  path: {type: string}
-                  readonly: {type: boolean}
-            net:
-              type: array
-              items:
-                type: object
-                properties:
-                  tap: {type: string}
-                  mac: {type: string, nullable: true}
-            rng:
-              type: object
-              nullable: true
-              properties:
-                src: {type: string}
-            pmu: {$ref: "#/components/schemas/Pmu"}
+            kernel: {type: string, nullable: true, description: vm.create needs it}
+            initramfs: {type: string, nullable: true}
+            cmdline: {type: string, description: It follows the VMM's own arguments}
+        disks:
+          type: array
+          items:
+            type: object
+            required: [path]
+            properties:
+              path: {type: string}
+              readonly: {type: boolean, default: false}
+              id: {$ref: "#/components/schemas/DeviceId"}
+        net:
+          type: array
+          items:
+            type: object
+            required: [tap]
+            properties:
+              tap: {type: string}
+              mac: {type: string, nullable: true}
+              id: {$ref: "#/components/schemas/DeviceId"}
+        rng:
+          type: object
+          nullable: true
+          required: [src]
+          properties:
+            src: {type: string}
+        serial:
+          type: object
+          required: [mode]
+          properties:
+            mode: {type: string, enum: [Tty, "Null", "Off", File, Socket], default: Tty}
+            file: {type: string, nullable: true, description: Each boot empties it}
+            socket: {type: string, nullable: true}
+        pmu: {$ref: "#/components/schemas/Pmu"}
+        test_devices: {type: boolean, default: false}
+        command:
+          description: Shown for a VM that runs a command of the command line
+          type: object
+          readOnly: true
+          properties:
+            copy_out: {type: array, items: {type: string}}
+    DeviceId:
+      type: string
+      nullable: true
+      pattern: "^[A-Za-z0-9_.-]{1,20}$"
     Counters:
       type: object
       additionalProperties:
@@ -334,15 +424,24 @@ components:
       type: string
       enum: ["off", emulated, mediated, deferred, direct, trusted]
     Pmu:
+      description: The keys of --pmu
       type: object
-      required: [mode, scope, lbr]
       properties:
-        mode: {$ref: "#/components/schemas/Mode"}
-        scope: {type: string, enum: [guest, domain]}
-        lbr: {type: boolean}
+        mode:
+          description: >-
+            passthrough is what --pmu-passthrough asks for. Once the VM has booted, this is the mode
+            that it got
+          type: string
+          enum: ["off", emulated, mediated, deferred, direct, trusted, passthrough, auto]
+          default: "off"
+        scope: {type: string, enum: [guest, domain], default: guest}
+        lbr: {type: boolean, default: false}
+        allow: {type: array, items: {type: string}, example: [cycles, r01c4]}
+        deny: {type: array, items: {type: string}}
         statistics:
           description: As --stats writes them. Only vm.pmu has them
           type: object
+          readOnly: true
     PmuChange:
       type: object
       required: [mode]

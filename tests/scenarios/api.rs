@@ -6,7 +6,7 @@ use crate::harness::Host::{Amd, Intel};
 use crate::harness::{Outcome, with_api};
 
 /// The body of the nth response whose line of status begins so.
-fn body(outcome: &Outcome, status: &str, nth: usize) -> Value {
+pub fn body(outcome: &Outcome, status: &str, nth: usize) -> Value {
     let lines: Vec<_> = outcome.stdout.lines().collect();
     let mut responses = lines.windows(2).filter(|pair| pair[1].starts_with(status));
     serde_json::from_str(responses.nth(nth).unwrap()[0]).unwrap()

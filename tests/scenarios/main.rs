@@ -16,6 +16,7 @@ mod harness;
 mod lab_energy;
 mod lab_itself;
 mod lbr;
+mod life_cycle;
 mod other_hosts;
 mod privileges;
 mod profiles;

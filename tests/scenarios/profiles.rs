@@ -53,8 +53,7 @@ fn check_two_vms(report: &Outcome) {
 
     let behind_port = |part| cycles(report, &["polling;poll_port-", ";poll_the_port;", part]);
     assert!(
-        behind_port("vmm_passthrough::devices::") > 0.0
-            && behind_port("kvm_arch_vcpu_ioctl_run_[k]") > 0.0
+        behind_port("devices::bus::") > 0.0 && behind_port("kvm_arch_vcpu_ioctl_run_[k]") > 0.0
     );
     let exits = report.stdout.lines().find(|line| line.contains("io_instruction")).unwrap();
     let count: u64 = exits.split_whitespace().next().unwrap().parse().unwrap();
@@ -151,7 +150,7 @@ fn api_starts_and_stops_profiles_of_a_guest_without_and_then_with_the_agent() {
                vmm-passthrough report --folded blind named | grep -v '_.v.' | grep -E 'worker|;0x40|do_syscall_64'"#,
         )
     ));
-    assert_eq!(session.figures("vm.profile-start"), [400, 200, 409, 200, 409, 500]);
+    assert_eq!(session.figures("vm.profile-start"), [400, 200, 409, 200, 409, 400]);
     assert_eq!(session.figures("vm.profile-stop"), [409, 204, 204]);
     assert!(cycles(&session, &["blind;[address space 0x", ";0x40"]) > 0.0);
     assert!(cycles(&session, &["blind;", "do_syscall_64_[g]"]) > 0.0);

@@ -26,7 +26,7 @@ fn guest_goes_on_with_its_input_its_disk_and_its_results_in_another_vmm() {
     ));
     assert!(session.stdout.contains("\nbefore\nbefore\nstatus=7\nafter\n"));
     assert!(session.stdout.ends_with("\nPaused\nvm.resume=204\nstatus=7\n"));
-    assert_eq!(session.figures("vm.restore"), [500, 204]);
+    assert_eq!(session.figures("vm.restore"), [400, 204]);
 }
 
 #[test]

@@ -17,47 +17,7 @@
 //!
 //! To add passthrough to another VMM, use [`vpmu_core`] alone.
 
-mod api;
-mod boot;
-mod command;
-mod config;
-mod cpuid;
-mod descriptions;
-mod descriptors;
-mod devices;
-mod doctor;
-mod ending;
-mod energy;
-mod error;
-mod hardware;
-mod launch;
-mod link;
-mod machine;
-mod profiling;
-mod seccomp;
-mod signals;
-mod sink;
-mod snapshot;
-mod socket;
-mod supervisor;
-mod terminal;
-mod threads;
-mod vcpu;
-mod vm;
-mod xsave;
-
-pub use command::serve_as_guest_init;
-pub use config::{
-    Command, Config, Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer,
-};
-pub use descriptions::describe_this_guest;
-pub use doctor::Diagnosis;
-pub use ending::Ending;
-pub use energy::joules_of_this_guest;
-pub use error::Error;
-pub use launch::run;
-
-/// A thread that panics ends the VM, and the others must still be able to wind down.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use agent::{describe_this_guest, joules_of_this_guest, serve_as_guest_init};
+pub use observe::{Delegation, Energy, Profile, Tracer};
+pub use vmm::{Command, Config, Diagnosis, Disk, Ending, Net, Restore, Seccomp, Serial, run};
+pub use vmm_error::Error;

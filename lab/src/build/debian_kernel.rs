@@ -21,7 +21,9 @@ const LINUX: Recipe = Recipe {
     without: &[],
 };
 
-const VIRTIO_MODULES: [&str; 6] = [
+const GUEST_MODULES: [&str; 8] = [
+    "drivers/acpi/button.ko",
+    "drivers/input/evdev.ko",
     "drivers/virtio/virtio_mmio.ko",
     "drivers/block/virtio_blk.ko",
     "drivers/char/hw_random/virtio-rng.ko",
@@ -92,13 +94,13 @@ impl DebianKernel {
     }
 }
 
-/// Debian's stock cloud kernel and a folder of its virtio modules.
+/// Debian's stock cloud kernel and a folder of its modules for the VMM's devices.
 pub fn cloud_kernel() -> Result<Vec<PathBuf>> {
     let kernel = DebianKernel::fetch()?;
-    let key = VIRTIO_MODULES.iter().fold(kernel.key(), Key::text);
+    let key = GUEST_MODULES.iter().fold(kernel.key(), Key::text);
     let folder = cache::product("cloud-kernel", &key, |folder| {
         fs::copy(kernel.vmlinuz(), folder.join("vmlinuz-cloud"))?;
-        kernel.copy_modules(&VIRTIO_MODULES, &folder.join("cloud-modules"))
+        kernel.copy_modules(&GUEST_MODULES, &folder.join("cloud-modules"))
     })?;
     cache::children(&folder)
 }

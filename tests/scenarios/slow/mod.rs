@@ -2,6 +2,7 @@
 
 mod debian;
 mod installing;
+mod life_cycle;
 mod musl;
 mod rr;
 mod seeds;

@@ -83,7 +83,7 @@ pub struct Args {
     #[arg(long, value_name = "tracer=TRACER", num_args = 0..=1, default_missing_value = "auto", value_parser = values::energy)]
     energy: Option<Energy>,
 
-    /// Serve the REST API. With nothing to boot, wait there for vm.restore
+    /// Serve the REST API. With nothing to boot, wait there for vm.create or vm.restore
     #[arg(long, value_name = "path=FILE", value_parser = values::api_socket)]
     api_socket: Option<PathBuf>,
     /// Start from a snapshot. With --api-socket it stays paused, unless resume=on follows
@@ -92,6 +92,12 @@ pub struct Args {
     /// Filter each thread's system calls: true, false or log
     #[arg(long, value_name = "HOW", default_value = "true", value_parser = values::seccomp)]
     seccomp: Seccomp,
+    /// Log the steps of the VM's life; with -vv, each API request too
+    #[arg(short, long, action = clap::ArgAction::Count)]
+    pub verbose: u8,
+    /// Add the log, with the VMM's notices and errors, to a file in place of standard error
+    #[arg(long, value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
 
     /// Give the command a file or folder, at the same path
     #[arg(long, value_name = "PATH", requires = "command")]

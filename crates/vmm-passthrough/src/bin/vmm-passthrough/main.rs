@@ -1,11 +1,11 @@
 //! The `vmm-passthrough` command.
 
 mod args;
+mod output;
 mod report;
 mod trace;
 mod values;
 
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -13,21 +13,7 @@ use clap::{CommandFactory, Parser};
 use vmm_passthrough::{Diagnosis, Ending};
 
 use crate::args::{Args, Subcommand};
-
-/// Unlike `eprintln!`, this does not panic when nobody reads.
-fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
-fn warn(warning: impl Display) {
-    say(format_args!("warning: {warning}"));
-}
-
-fn fail(error: impl Display, remedy: Option<&str>) -> ExitCode {
-    say(format_args!("error: {error}"));
-    remedy.inspect(|remedy| say(format_args!("  try: {remedy}")));
-    ExitCode::FAILURE
-}
+use crate::output::{fail, say, start_log};
 
 fn doctor(json: bool) -> io::Result<ExitCode> {
     let diagnosis = Diagnosis::of_this_host();
@@ -90,8 +76,15 @@ fn main() -> ExitCode {
     if let Some(subcommand) = &args.subcommand {
         return run_subcommand(subcommand);
     }
-    let notify = |notice: &str| say(format_args!("vmm-passthrough: {notice}"));
-    match vmm_passthrough::run(&args.into_config(), notify) {
+    let has_log_file = args.log_file.is_some();
+    let notify = |notice: &str| {
+        say(format_args!("vmm-passthrough: {notice}"));
+        if has_log_file {
+            log::warn!("{notice}");
+        }
+    };
+    let started = start_log(args.verbose, args.log_file.as_deref());
+    match started.and_then(|()| vmm_passthrough::run(&args.into_config(), notify)) {
         Ok(ending) => {
             if ending == Ending::Rebooted {
                 notify("the guest asked for a reboot, and was stopped");
@@ -99,6 +92,9 @@ fn main() -> ExitCode {
             ending.exit_status().into()
         }
         Err(error) => {
+            if has_log_file {
+                log::error!("{error}");
+            }
             fail(&error, error.remedy());
             error.exit_status().into()
         }

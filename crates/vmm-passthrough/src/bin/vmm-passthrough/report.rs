@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use vm_profile::{Report, SymbolSources};
 
-use crate::{fail, warn};
+use crate::output::{fail, warn};
 
 #[derive(clap::Args)]
 pub struct ReportArgs {

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Read};
 use std::path::Path;
 use std::process::ExitCode;
 
-use crate::{fail, warn};
+use crate::output::{fail, warn};
 
 pub fn run(path: &Path, counts: bool) -> ExitCode {
     let input: Box<dyn Read> = match (path == Path::new("-"), File::open(path)) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use vmm::MacAddress;
 use vmm_passthrough::{Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer};
 use vpmu_core::{Event, EventFilter, Request, Scope};
 
@@ -128,21 +129,10 @@ pub fn disk(text: &str) -> Result<Disk> {
     Ok(disk)
 }
 
-fn mac_address(text: &str) -> Result<[u8; 6]> {
-    const MULTICAST: u8 = 1;
-    let byte = |digits: &str| u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2);
-    let bytes = text.split([':', '-']).map(byte).collect::<Option<Vec<_>>>();
-    (bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()))
-        .filter(|bytes| bytes[0] & MULTICAST == 0)
-        .ok_or_else(|| {
-            format!("{text:?} is not the address of one card: write it as 02:00:00:00:00:01")
-        })
-}
-
 pub fn net(text: &str) -> Result<Net> {
     let [tap, mac] = settings(text, ["tap", "mac"])?;
     let mut net = Net::new(required("tap", tap)?);
-    net.mac = mac.as_deref().map(mac_address).transpose()?;
+    net.mac = mac.map(|text| text.parse::<MacAddress>()).transpose()?.map(|address| address.0);
     Ok(net)
 }
 

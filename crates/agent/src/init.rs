@@ -1,0 +1,60 @@
+//! The guest's init when there is a command.
+
+use std::ffi::OsStr;
+use std::{fs, io, process};
+
+use nix::sys::termios;
+
+use crate::describer::Background;
+use crate::error::about;
+use crate::link::Link;
+use crate::protocol::{AGENT_PATH, JOB_PATH, Job, Reply, Request};
+use crate::relay::Running;
+use crate::results::send_tree;
+use crate::setup::mount_filesystems;
+
+/// If this process is a guest's init, does that job and never returns.
+///
+/// A program that runs a `Command` must call this first thing in `main`.
+pub fn serve_as_guest_init() {
+    if process::id() != 1 || std::env::args_os().next().as_deref() != Some(OsStr::new(AGENT_PATH)) {
+        return;
+    }
+    let served = mount_filesystems().and_then(|()| Link::open()).and_then(|mut link| {
+        let last = do_job(&mut link).map_err(|error| error.to_string());
+        link.call(
+            &last
+                .as_ref()
+                .map_or_else(|cause| Request::Failed(cause), |&status| Request::Finished(status)),
+        )
+    });
+    // The VMM does not answer the last request, so only a broken link gets here. Halting, unlike
+    // the panic that exiting causes, leaves this as the console's last line for the VMM to quote.
+    if let Err(error) = served {
+        eprintln!("this kernel cannot run a command: {error}");
+    }
+    let _ = termios::tcdrain(io::stderr());
+    let _ = fs::write("/proc/sys/kernel/printk", "0");
+    // SAFETY: it stops the guest, and touches no memory.
+    unsafe { libc::reboot(libc::RB_HALT_SYSTEM) };
+    process::exit(1);
+}
+
+fn do_job(link: &mut Link) -> io::Result<u8> {
+    let job: Job =
+        postcard::from_bytes(&about(JOB_PATH, fs::read(JOB_PATH))?).map_err(io::Error::other)?;
+    for (path, value) in &job.settings {
+        // A kernel without perf has no such settings.
+        let _ = fs::write(path, value);
+    }
+    let mut describer = Background::default();
+    if link.call(&Request::Poll { wants_input: false })? == Reply::Describe {
+        describer.catch_up()?;
+    }
+    let status = Running::start(&job)?.relay_until_exit(link, &mut describer)?;
+    describer.finish();
+    for (root, path) in job.copy_out.iter().enumerate() {
+        send_tree(link, root, path.as_ref())?;
+    }
+    Ok(status)
+}

@@ -1,0 +1,183 @@
+//! Starts the program and relays its streams. The relay sleeps while the program is quiet, so that
+//! it does not show in a profile.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::termios::{self, SetArg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::describer::Background;
+use crate::error::about;
+use crate::link::Link;
+use crate::protocol::{Job, MAX_CHUNK, Reply, Request, Stream};
+
+/// The most that a pipe or a socket holds, short of a change to the system's limits.
+const MAX_BUFFERED: u64 = 1 << 20;
+
+pub struct Running {
+    pid: Pid,
+    child_signals: SignalFd,
+    doorbell: File,
+    outputs: Vec<(Stream, File)>,
+    /// The program's standard input, until it ends or the program closes it.
+    stdin: Option<File>,
+    unwritten_input: Vec<u8>,
+}
+
+/// The reading end and the writing end of a pipe, or of a pair of sockets.
+fn channel(is_pipe: bool) -> io::Result<(OwnedFd, OwnedFd)> {
+    if is_pipe {
+        io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))
+    } else {
+        UnixStream::pair().map(|(reader, writer)| (reader.into(), writer.into()))
+    }
+}
+
+fn nonblocking(end: OwnedFd) -> io::Result<File> {
+    fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(end.into())
+}
+
+fn open_doorbell() -> io::Result<File> {
+    let port = File::options()
+        .read(true)
+        .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
+        .open("/dev/ttyS1")?;
+    let mut settings = termios::tcgetattr(&port)?;
+    termios::cfmakeraw(&mut settings);
+    termios::tcsetattr(&port, SetArg::TCSANOW, &settings)?;
+    Ok(port)
+}
+
+impl Running {
+    pub fn start(job: &Job) -> io::Result<Self> {
+        let doorbell = about("/dev/ttyS1", open_doorbell())?;
+        let child_signal = SigSet::from(Signal::SIGCHLD);
+        child_signal.thread_block()?;
+        let child_signals = about(
+            "signalfd",
+            SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK),
+        )?;
+
+        let (program_stdin, stdin) = channel(job.stdin_is_pipe)?;
+        let (stdout, program_stdout) = channel(job.stdout_is_pipe)?;
+        let (stderr, program_stderr) = channel(true)?;
+        let mut command = process::Command::new(&job.program);
+        command
+            .arg0(&job.args[0])
+            .args(&job.args[1..])
+            .env_clear()
+            .envs(job.environment.iter().cloned());
+        command
+            .current_dir(&job.folder)
+            .process_group(0)
+            .stdin(program_stdin)
+            .stdout(program_stdout)
+            .stderr(program_stderr);
+        // SAFETY: changing the signal mask is async-signal-safe.
+        unsafe { command.pre_exec(move || Ok(child_signal.thread_unblock()?)) };
+        let child = about(&job.program, command.spawn())?;
+        Ok(Self {
+            pid: Pid::from_raw(child.id().cast_signed()),
+            child_signals,
+            doorbell,
+            outputs: vec![
+                (Stream::Stdout, nonblocking(stdout)?),
+                (Stream::Stderr, nonblocking(stderr)?),
+            ],
+            stdin: Some(nonblocking(stdin)?),
+            unwritten_input: Vec::new(),
+        })
+    }
+
+    pub fn relay_until_exit(
+        mut self,
+        link: &mut Link,
+        describer: &mut Background,
+    ) -> io::Result<u8> {
+        link.call(&Request::Started)?;
+        loop {
+            let mut watched: Vec<_> = [self.child_signals.as_fd(), self.doorbell.as_fd()]
+                .into_iter()
+                .chain(self.outputs.iter().map(|(_, pipe)| pipe.as_fd()))
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+                .collect();
+            let blocked_stdin = self.stdin.as_ref().filter(|_| !self.unwritten_input.is_empty());
+            watched.extend(blocked_stdin.map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)));
+            poll(&mut watched, PollTimeout::NONE)?;
+
+            // The program is reaped first, so that all that it printed is relayed before the end.
+            let status = self.reap()?;
+            self.relay_output(link)?;
+            if let Some(status) = status {
+                return Ok(status);
+            }
+            let rang = self.doorbell.read(&mut [0; 64]).is_ok();
+            if rang || !self.unwritten_input.is_empty() {
+                self.relay_input(link, describer)?;
+            }
+        }
+    }
+
+    /// Reaps orphans too, as init must.
+    fn reap(&mut self) -> io::Result<Option<u8>> {
+        while self.child_signals.read_signal()?.is_some() {}
+        loop {
+            let code = match waitpid(None, Some(WaitPidFlag::WNOHANG))? {
+                WaitStatus::StillAlive => return Ok(None),
+                WaitStatus::Exited(pid, code) if pid == self.pid => code,
+                WaitStatus::Signaled(pid, signal, _) if pid == self.pid => 128 + signal as i32,
+                _ => continue,
+            };
+            return Ok(Some(code.try_into().unwrap_or(u8::MAX)));
+        }
+    }
+
+    /// Takes no more than it can hold from each stream, so that a flood on one starves nothing else.
+    fn relay_output(&mut self, link: &mut Link) -> io::Result<()> {
+        for (stream, pipe) in std::mem::take(&mut self.outputs) {
+            let mut bytes = Vec::new();
+            let mut open = match (&pipe).take(MAX_BUFFERED).read_to_end(&mut bytes) {
+                Ok(len) => len > 0,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => true,
+                Err(error) => return Err(error),
+            };
+            for chunk in bytes.chunks(MAX_CHUNK) {
+                open &= link.call(&Request::Output(stream, chunk))? != Reply::Closed;
+            }
+            // Closing it gives the program the SIGPIPE that it would have had on the host.
+            self.outputs.extend(open.then_some((stream, pipe)));
+        }
+        Ok(())
+    }
+
+    fn relay_input(&mut self, link: &mut Link, describer: &mut Background) -> io::Result<()> {
+        match self.stdin.as_mut().map(|pipe| pipe.write(&self.unwritten_input)) {
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+            Some(Ok(written)) => drop(self.unwritten_input.drain(..written)),
+            Some(Err(_)) | None => (self.stdin, self.unwritten_input) = (None, Vec::new()),
+        }
+        loop {
+            let wants_input = self.stdin.is_some() && self.unwritten_input.is_empty();
+            match link.call(&Request::Poll { wants_input })? {
+                Reply::Input(chunk) => self.unwritten_input = chunk,
+                Reply::EndOfInput => self.stdin = None,
+                // The signal fails only if the program has just ended.
+                Reply::Interrupt => _ = killpg(self.pid, Signal::SIGINT),
+                Reply::Describe => describer.catch_up()?,
+                _ => return Ok(()),
+            }
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The devices at a PC's fixed I/O ports.
+
+pub mod console;
+pub mod power;
+pub mod test_ports;
+pub mod uart;

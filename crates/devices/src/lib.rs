@@ -1,0 +1,21 @@
+//! The guest's devices and their bus.
+//!
+//! Nothing here knows of KVM: a device gets guest memory, an [`Interrupt`] and an [`ExitEvent`], and
+//! the VMM connects those. This crate is internal to vmm-passthrough.
+
+#![expect(missing_docs, reason = "an item whose name says it all has no comment")]
+
+pub mod agent;
+mod bus;
+mod exit;
+mod interrupt;
+pub mod legacy;
+mod sink;
+mod sync;
+pub mod virtio;
+
+pub use self::bus::Bus;
+pub use self::exit::{ExitEvent, ExitReason};
+pub use self::interrupt::Interrupt;
+pub use self::sink::Sink;
+pub use self::sync::lock;

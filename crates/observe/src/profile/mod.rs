@@ -1,0 +1,9 @@
+//! Records a profile of the guest, KVM and the VMM.
+
+mod plan;
+mod profiler;
+mod vcpu;
+
+pub use self::plan::is_perf_record;
+pub use self::profiler::Profiler;
+pub use self::vcpu::read_msr;

@@ -1,0 +1,13 @@
+//! Lays guest memory out for Linux's 64-bit boot protocol (`Documentation/arch/x86/boot.rst`), or
+//! for Multiboot.
+
+pub mod acpi;
+pub mod entry;
+mod file;
+mod find_kernel;
+mod initramfs;
+mod kernel;
+pub mod layout;
+mod multiboot;
+pub mod pack;
+pub mod payload;

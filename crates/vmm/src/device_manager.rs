@@ -1,0 +1,251 @@
+//! Makes a VM's devices, connects them to KVM, and runs a thread for each virtio device.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use devices::agent::{AgentPort, CommandRelay, CommandState, CopyOut};
+use devices::legacy::console::{Console, ConsoleState};
+use devices::legacy::power::{self, Power};
+use devices::legacy::test_ports::TestPorts;
+use devices::legacy::uart::ComPort;
+use devices::virtio::{Block, MmioDevice, MmioDeviceState, Net, Rng, VirtioDevice};
+use devices::{Bus, ExitEvent, ExitReason, Interrupt, Sink, lock};
+use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use vm_allocator::{AddressAllocator, AllocPolicy, IdAllocator};
+use vm_device::bus::{MmioAddress, MmioRange};
+use vmm_error::{Context, Error, Kind, Remedy, Result};
+use vpmu_core::Scope;
+
+use crate::boot::acpi::Resources;
+use crate::boot::layout;
+use crate::config::{Serial, VmConfig};
+use crate::kvm::KvmVm;
+use crate::seccomp::Filter;
+use crate::threads;
+
+/// Dropping this stops the devices' threads.
+pub struct DeviceManager {
+    pub bus: Arc<Bus>,
+    pub console: Option<Arc<Console>>,
+    pub agent: Arc<AgentPort>,
+    /// The virtio devices, in the order of their addresses.
+    pub virtio: Vec<Arc<MmioDevice>>,
+    pub resources: Resources,
+    test_ports: Option<Arc<TestPorts>>,
+    /// A guest that was saved in a snapshot of version 1 has none.
+    power_button: Option<Interrupt>,
+    threads: Vec<(JoinHandle<()>, Pid)>,
+    exit: Arc<ExitEvent>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DevicesState {
+    console: Option<ConsoleState>,
+    /// Version 1 stored this under the name that the relay had then.
+    #[serde(alias = "mailbox")]
+    command: Option<CommandState>,
+    test_ports: Option<u64>,
+    virtio: Vec<MmioDeviceState>,
+    #[serde(default)]
+    has_power_button: bool,
+}
+
+fn open_virtio_devices(config: &VmConfig) -> Result<Vec<(String, Box<dyn VirtioDevice>)>> {
+    let (ids, mut opened) = (config.device_ids(), Vec::<Box<dyn VirtioDevice>>::new());
+    for (index, disk) in config.disks.iter().enumerate() {
+        let block = Block::open(&disk.path.0, disk.readonly, ids[index].clone());
+        opened.push(Box::new(block.in_field(format_args!("disks[{index}].path"))?));
+    }
+    for (index, net) in config.net.iter().enumerate() {
+        let card = Net::open(&net.tap, net.mac.map(|mac| mac.0.0));
+        opened.push(Box::new(card.in_field(format_args!("net[{index}].tap"))?));
+    }
+    if let Some(rng) = &config.rng {
+        opened.push(Box::new(Rng::open(&rng.src.0).in_field("rng.src")?));
+    }
+    Ok(ids.into_iter().zip(opened).collect())
+}
+
+fn console_output(config: &VmConfig, exit: &Arc<ExitEvent>) -> Result<Option<Sink>> {
+    match &config.serial {
+        Serial::Tty if config.command.is_some() => {
+            Sink::duplicate(io::stderr(), exit).cannot("use standard error")
+        }
+        Serial::Tty => Sink::duplicate(io::stdout(), exit).cannot("use standard output"),
+        Serial::File(path) => (File::create(path).map(|file| Sink::new(file, exit)))
+            .cannot(format_args!("create {path:?}"))
+            .or_try("give --serial file= a path in a folder that you can write to")
+            .in_field("serial.file"),
+        Serial::Null | Serial::Off | Serial::Socket(_) => return Ok(None),
+    }
+    .map(Some)
+}
+
+impl DeviceManager {
+    /// The virtio devices begin paused.
+    pub fn new(
+        config: &VmConfig,
+        vm: &KvmVm,
+        exit: &Arc<ExitEvent>,
+        filter: &Filter,
+    ) -> Result<Self> {
+        let (mut bus, mut resources) = (Bus::default(), Resources::default());
+
+        // A restored guest must find each device where it was, so the order of allocation is fixed.
+        let mut addresses =
+            AddressAllocator::new(layout::VIRTIO.start, layout::VIRTIO.end - layout::VIRTIO.start)
+                .expect("the window is not empty");
+        let mut irqs = IdAllocator::new(*layout::VIRTIO_IRQS.start(), *layout::VIRTIO_IRQS.end())
+            .expect("the range is not empty");
+        let mut virtio = Vec::new();
+        for (id, device) in open_virtio_devices(config)? {
+            let action = format!("connect {id}");
+            let allocated =
+                addresses.allocate(MmioDevice::SIZE, MmioDevice::SIZE, AllocPolicy::FirstMatch);
+            let (address, irq) =
+                (allocated.cannot(&action)?.start(), irqs.allocate_id().cannot(&action)?);
+            let device =
+                Arc::new(MmioDevice::new(id, device, vm.memory.clone(), vm.interrupt(irq)?)?);
+            // In domain scope only the vCPU's own thread counts for the guest, so that one serves.
+            if config.pmu.scope != Scope::Domain {
+                let (offset, event) = device.doorbell();
+                vm.fd
+                    .register_ioevent(event, &IoEventAddress::Mmio(address + offset), NoDatamatch)
+                    .cannot(&action)?;
+            }
+            let range = MmioRange::new(MmioAddress(address), MmioDevice::SIZE).cannot(&action)?;
+            bus.add_mmio(range, device.clone())?;
+            resources.virtio.push((range, irq));
+            virtio.push(device);
+        }
+
+        let mut console = None;
+        if config.serial != Serial::Off {
+            let device = Console::new(
+                vm.interrupt(ComPort::CONSOLE.irq)?,
+                console_output(config, exit)?,
+                exit,
+            );
+            bus.add_ports(ComPort::CONSOLE.ports(), console.insert(Arc::new(device)).clone())?;
+            resources.com_ports.push(ComPort::CONSOLE);
+        }
+        let mut command = None;
+        if config.command.is_some() {
+            let copy_out = CopyOut::new(&config.copy_out(), config.memory.size)?;
+            let relay = CommandRelay::new(vm.interrupt(ComPort::DOORBELL.irq)?, copy_out, exit)?;
+            bus.add_ports(ComPort::DOORBELL.ports(), command.insert(Arc::new(relay)).clone())?;
+            resources.com_ports.push(ComPort::DOORBELL);
+        }
+        let agent = Arc::new(AgentPort::new(vm.memory.clone(), command));
+        bus.add_ports(AgentPort::PORTS, agent.clone())?;
+        for port in Power::PORTS {
+            bus.add_ports(port..port + 1, Arc::new(Power(exit.clone())))?;
+        }
+        let test_ports = config.test_devices.then(|| {
+            let (memory_size, cpus) = (config.memory.size, config.cpus.boot_vcpus);
+            Arc::new(TestPorts { memory_size, cpus, unread: 0.into(), exit: exit.clone() })
+        });
+        if let Some(device) = &test_ports {
+            TestPorts::PORTS
+                .into_iter()
+                .try_for_each(|ports| bus.add_ports(ports, device.clone()))?;
+        }
+
+        let (power_button, exit) = (Some(vm.interrupt(power::BUTTON_IRQ)?), exit.clone());
+        let mut manager = Self {
+            bus: bus.into(),
+            console,
+            agent,
+            virtio,
+            resources,
+            test_ports,
+            power_button,
+            threads: Vec::new(),
+            exit,
+        };
+        for device in &manager.virtio {
+            let mut events = device.event_manager()?;
+            manager.threads.push(threads::spawn(
+                device.name.clone(),
+                &manager.exit,
+                filter,
+                move |exit| {
+                    while !exit.is_requested() {
+                        events.run().cannot("wait for a device's requests")?;
+                    }
+                    Ok(())
+                },
+            )?);
+        }
+        Ok(manager)
+    }
+
+    /// The name and the ID of each device's thread.
+    pub fn threads(&self) -> impl Iterator<Item = (String, Pid)> {
+        self.virtio.iter().zip(&self.threads).map(|(device, (_, id))| (device.name.clone(), *id))
+    }
+
+    pub fn press_power_button(&self) -> Result<()> {
+        self.power_button.as_ref().map(Interrupt::raise).ok_or_else(|| {
+            Error::new("the guest booted in a release whose VMs had no power button")
+                .try_this("vm.shutdown, or poweroff in the guest")
+                .with_kind(Kind::Conflict)
+        })
+    }
+
+    pub fn save(&self) -> Result<DevicesState> {
+        Ok(DevicesState {
+            console: self.console.as_deref().map(Console::save),
+            command: self.agent.command().map(CommandRelay::save).transpose()?,
+            test_ports: self.test_ports.as_ref().map(|ports| *lock(&ports.unread)),
+            virtio: self.virtio.iter().map(|device| device.save()).collect::<Result<_>>()?,
+            has_power_button: self.power_button.is_some(),
+        })
+    }
+
+    /// This raises the interrupts that were pending, so the interrupt controllers come first.
+    pub fn restore(&mut self, state: DevicesState) -> Result<()> {
+        self.power_button.take_if(|_| !state.has_power_button);
+        if let Some((console, state)) = self.console.as_ref().zip(state.console) {
+            console.restore(state)?;
+        }
+        if let Some((command, state)) = self.agent.command().zip(state.command) {
+            command.restore(state)?;
+        }
+        if let Some((ports, unread)) = self.test_ports.as_ref().zip(state.test_ports) {
+            *lock(&ports.unread) = unread;
+        }
+        self.virtio.iter().zip(state.virtio).try_for_each(|(device, state)| device.restore(state))
+    }
+
+    /// One line for the user, if the guest has not set up all of its virtio devices.
+    pub fn warning_of_unused(&self) -> Option<String> {
+        let unused = self
+            .virtio
+            .iter()
+            .filter_map(|device| Some((device.name.clone(), device.missing_driver()?)));
+        let (names, drivers): (Vec<_>, BTreeSet<_>) = unused.unzip();
+        (!names.is_empty()).then(|| {
+            format!(
+                "the guest has not set up {}: its kernel needs {}, built in or loaded",
+                names.join(", "),
+                Vec::from_iter(drivers).join(" and ")
+            )
+        })
+    }
+}
+
+impl Drop for DeviceManager {
+    fn drop(&mut self) {
+        self.exit.request(ExitReason::Quit);
+        self.virtio.iter().for_each(|device| device.wake());
+        for (handle, _) in self.threads.drain(..) {
+            let _ = handle.join();
+        }
+    }
+}

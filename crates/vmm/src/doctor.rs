@@ -1,0 +1,159 @@
+//! What this host can do, and what would make it do more.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fmt, fs};
+
+use serde::Serialize;
+use vpmu_core::{Cpu, HostPmu, Mode, Owner, Shim};
+
+use crate::kvm::open_kvm;
+use vmm_error::{Error, Result, printable};
+
+const FORMAT_VERSION: u32 = 1;
+const MAX_PROCESSES: usize = 20;
+
+/// A report on the host. It displays as text, and serializes as docs/usage.md describes.
+#[derive(Debug, Serialize)]
+pub struct Diagnosis {
+    format_version: u32,
+    cpu: Cpu,
+    kvm: Availability,
+    shim: Option<Shim>,
+    lbr: bool,
+    pmu_holder: Holder,
+    modes: BTreeMap<&'static str, Availability>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Availability {
+    available: bool,
+    reason: Option<String>,
+    fix: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+struct Holder {
+    kind: Owner,
+    /// The processes that have a perf event or a VM open, as far as this user may see.
+    processes: Vec<Process>,
+}
+
+#[derive(Debug, Serialize)]
+struct Process {
+    pid: u32,
+    name: String,
+}
+
+impl Availability {
+    const YES: Self = Self { available: true, reason: None, fix: None };
+
+    fn no(reason: impl ToString, fix: Option<String>) -> Self {
+        Self { available: false, reason: Some(reason.to_string()), fix }
+    }
+
+    fn of_mode(host: &HostPmu, mode: Mode) -> Self {
+        host.refusal(mode)
+            .map_or(Self::YES, |refusal| Self::no(refusal, Some(refusal.remedy(mode))))
+    }
+}
+
+impl Diagnosis {
+    /// Examines the host, and changes nothing.
+    pub fn of_this_host() -> Self {
+        let host: Result<HostPmu> = open_kvm().and_then(|kvm| Ok(HostPmu::probe(&kvm)?));
+        let without_kvm =
+            |error: &Error| Availability::no(error, error.remedy().map(str::to_owned));
+        let availability =
+            |mode| host.as_ref().map_or_else(without_kvm, |host| Availability::of_mode(host, mode));
+        let kind = host.as_ref().map_or(Owner::Unknown, |host| host.owner);
+        let processes = match kind {
+            Owner::Nobody => Vec::new(),
+            Owner::Guests => processes_with_open(&["anon_inode:kvm-vm"]),
+            Owner::HostPerf | Owner::Shared => {
+                processes_with_open(&["anon_inode:[perf_event]", "anon_inode:kvm-vm"])
+            }
+            _ => processes_with_open(&["anon_inode:[perf_event]"]),
+        };
+        Self {
+            format_version: FORMAT_VERSION,
+            cpu: Cpu::probe(),
+            kvm: host.as_ref().map_or_else(without_kvm, |_| Availability::YES),
+            modes: Mode::ALL.iter().map(|&mode| (mode.name(), availability(mode))).collect(),
+            lbr: host.as_ref().is_ok_and(HostPmu::has_lbr),
+            pmu_holder: Holder { kind, processes },
+            shim: host.ok().and_then(|host| host.shim),
+        }
+    }
+}
+
+fn processes_with_open(files: &[&str]) -> Vec<Process> {
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_wanted = |link: &Path| {
+        fs::read_link(link).is_ok_and(|target| files.iter().any(|file| target == Path::new(file)))
+    };
+    entries("/proc".as_ref())
+        .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
+        .filter(|(_, folder)| {
+            entries(&folder.join("fd")).any(|descriptor| is_wanted(&descriptor.path()))
+        })
+        .map(|(pid, folder)| Process {
+            pid,
+            name: printable(&String::from_utf8_lossy(
+                &fs::read(folder.join("comm")).unwrap_or_default(),
+            )),
+        })
+        .take(MAX_PROCESSES)
+        .collect()
+}
+
+impl fmt::Display for Availability {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(reason) = &self.reason else { return write!(out, "available") };
+        write!(out, "not available: {reason}")?;
+        self.fix.iter().try_for_each(|fix| write!(out, "\n{:14}try: {fix}", ""))
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self.kind {
+            Owner::Nobody => "nobody",
+            Owner::NmiWatchdog => "the NMI watchdog",
+            Owner::HostPerf => {
+                "perf events on the host, which may be those of a VM with an emulated PMU"
+            }
+            Owner::Guests => "VMs with passthrough",
+            Owner::Shared => "shared: host perf and guests take turns on each CPU",
+            _ => "unknown without the shim",
+        })?;
+        self.processes
+            .iter()
+            .try_for_each(|Process { pid, name }| write!(out, "\n{:14}{name} (pid {pid})", ""))
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Cpu { model, hybrid, perfmon_version, general_counters, fixed_counters, .. } =
+            &self.cpu;
+        writeln!(out, "CPU         {model}{}", if *hybrid { " (hybrid)" } else { "" })?;
+        match perfmon_version {
+            0 => writeln!(out, "Perfmon     none of Intel's architecture")?,
+            version => writeln!(
+                out,
+                "Perfmon     v{version}, {general_counters} general and {fixed_counters} fixed counters"
+            )?,
+        }
+        writeln!(out, "KVM         {}", self.kvm)?;
+        writeln!(out, "Guest LBR   {}", if self.lbr { "available" } else { "not available" })?;
+        match &self.shim {
+            Some(shim) => writeln!(out, "Shim        loaded, ABI version {}", shim.abi_version)?,
+            None => writeln!(out, "Shim        not loaded")?,
+        }
+        writeln!(out, "PMU holder  {}\n\nModes", self.pmu_holder)?;
+        Mode::ALL
+            .iter()
+            .try_for_each(|mode| writeln!(out, "  {mode:10}{}", self.modes[mode.name()]))
+    }
+}

@@ -1,0 +1,142 @@
+//! The KVM side of a VM: its memory, its interrupt controllers and its vCPUs.
+
+use std::io::ErrorKind;
+
+use devices::Interrupt;
+use kvm_bindings::{
+    CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vmm_error::{Context, Remedy, Result};
+use vpmu_core::{Cr3Tracer, HostPmu, Plan, VmPmu};
+use x86::msr::{IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE};
+
+use crate::boot::layout;
+use crate::config::VmConfig;
+use crate::vcpu::Vcpu;
+use crate::xsave::{self, XsaveSize};
+
+pub fn open_kvm() -> Result<Kvm> {
+    let opened = Kvm::new().map_err(std::io::Error::from);
+    let remedy = match opened.as_ref().map_err(std::io::Error::kind) {
+        Err(ErrorKind::PermissionDenied) => "sudo usermod -aG kvm $USER, and log in again",
+        _ => {
+            "sudo modprobe kvm_intel (or kvm_amd), with virtualization on in the firmware; in a container, pass the device in"
+        }
+    };
+    opened.cannot("open /dev/kvm").or_try(remedy)
+}
+
+/// What the host can give a VM that does not exist yet.
+pub struct Host {
+    pub kvm: Kvm,
+    pub cpuid: CpuId,
+    pub pmu: HostPmu,
+    pub plan: Plan,
+    pub cr3_tracer: Option<Cr3Tracer>,
+}
+
+impl Host {
+    pub fn open(config: &VmConfig) -> Result<Self> {
+        let kvm = open_kvm()?;
+        // KVM lists AMX's state in CPUID only once the process may give it to guests.
+        xsave::request_amx();
+        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
+        let (pmu, cr3_tracer) = (HostPmu::probe(&kvm)?, Cr3Tracer::probe(&kvm));
+        Ok(Self { plan: config.pmu.plan(&pmu)?, kvm, cpuid, pmu, cr3_tracer })
+    }
+}
+
+pub struct KvmVm {
+    pub host: Host,
+    pub pmu: VmPmu,
+    /// The rate of the host's TSC. It is zero until there is a vCPU.
+    pub tsc_khz: u32,
+    pub fd: VmFd,
+    /// This comes last, so that it is unmapped after KVM has let go of it.
+    pub memory: GuestMemoryMmap,
+}
+
+impl KvmVm {
+    pub fn new(host: Host, config: &VmConfig) -> Result<Self> {
+        let fd = host
+            .kvm
+            .create_vm()
+            .cannot("create a VM")
+            .or_try("stop any other hypervisor, and see dmesg")?;
+        fd.set_tss_address(layout::KVM_TSS).cannot("place KVM's TSS")?;
+        // Memory comes before the irqchip, after which each change of memory waits for a grace period.
+        let memory = map_memory(&fd, config.memory.size)
+            .or_try("a smaller --memory size=")
+            .in_field("memory.size")?;
+        fd.create_irq_chip().cannot("create the interrupt controllers")?;
+        let pmu = host.plan.enable(&fd).in_field("pmu.mode")?;
+        if let Some(filter) = &config.pmu.filter()? {
+            pmu.set_filter(&fd, filter)?;
+        }
+        Ok(Self { host, pmu, tsc_khz: 0, fd, memory })
+    }
+
+    pub fn interrupt(&self, irq: u32) -> Result<Interrupt> {
+        let interrupt = Interrupt::new()?;
+        self.fd.register_irqfd(interrupt.event(), irq).cannot(format_args!("connect IRQ {irq}"))?;
+        Ok(interrupt)
+    }
+
+    /// The vCPU begins paused.
+    pub fn create_vcpu(&mut self, index: u32, leaves: &CpuId) -> Result<Vcpu> {
+        let fd = (self.fd.create_vcpu(index.into()))
+            .cannot(format_args!("create vCPU {index}"))
+            .or_try("fewer --cpus, or a higher `ulimit -n`")?;
+        fd.set_cpuid2(leaves).cannot("set the guest's CPUID")?;
+        self.tsc_khz = fd.get_tsc_khz().cannot("read the TSC's rate")?;
+        set_firmware_msrs(&fd).cannot("set the guest's MSRs")?;
+        let (pmu, xsave) = (self.pmu.add_vcpu(&fd)?, XsaveSize::of(&self.fd));
+        Ok(Vcpu { index, fd, pmu, xsave, paused: true, observer: None })
+    }
+}
+
+fn map_memory(vm: &VmFd, size: u64) -> Result<GuestMemoryMmap> {
+    let length = |len: u64| usize::try_from(len).expect("the host is 64-bit");
+    let ranges: Vec<_> =
+        layout::ram_ranges(size).into_iter().map(|(start, len)| (start, length(len))).collect();
+    let memory = GuestMemoryMmap::from_ranges(&ranges).cannot("allocate the guest's memory")?;
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let slot = kvm_userspace_memory_region {
+            slot,
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr().expose_provenance() as u64,
+            flags: 0,
+        };
+        // SAFETY: the region is a mapping of that length which overlaps no other, and `KvmVm` keeps it
+        // while any vCPU can run. The advice changes no contents, and is only a wish.
+        unsafe {
+            libc::madvise(region.as_ptr().cast(), length(region.len()), libc::MADV_HUGEPAGE);
+            vm.set_user_memory_region(slot).cannot("give the guest its memory")?;
+        }
+    }
+    Ok(memory)
+}
+
+/// What a BIOS would have turned on: fast string instructions, and write-back caching.
+fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), kvm_ioctls::Error> {
+    const FAST_STRINGS: u64 = 1 << 0;
+    const MTRRS_ENABLED_AS_WRITE_BACK: u64 = 1 << 11 | 6;
+
+    let entries = [IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]
+        .map(|index| kvm_msr_entry { index, ..Default::default() });
+    let mut msrs = Msrs::from_entries(&entries).expect("two entries fit");
+    vcpu.get_msrs(&mut msrs)?;
+    for (entry, bits) in
+        msrs.as_mut_slice().iter_mut().zip([FAST_STRINGS, MTRRS_ENABLED_AS_WRITE_BACK])
+    {
+        entry.data |= bits;
+    }
+    if vcpu.set_msrs(&msrs)? == entries.len() {
+        Ok(())
+    } else {
+        Err(kvm_ioctls::Error::new(libc::EINVAL))
+    }
+}

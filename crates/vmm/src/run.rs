@@ -1,0 +1,138 @@
+//! The main thread: starts what the options describe, and then serves events until the end.
+
+use std::time::{Duration, Instant};
+
+use devices::agent::CopyOut;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use vmm_error::{Context, Error, Result};
+
+use crate::api::{self, ApiSource, Server};
+use crate::boot::pack::pack;
+use crate::config::Config;
+use crate::ending::Ending;
+use crate::event_loop::EventLoop;
+use crate::lifecycle::{Origin, Vmm};
+use crate::seccomp::{Filter, Role};
+use crate::signals::Signals;
+use crate::supervisor::{Supervisor, VmSource};
+
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The API comes last, as a request may replace the VM whose events were waited for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Signals,
+    Vm(VmSource),
+    Api(ApiSource),
+}
+
+/// Boots or restores a VM, or serves the API that creates one, and waits for the end.
+///
+/// `notify` gets each one-line notice for the user, such as which kernel was found. Meanwhile
+/// SIGHUP, SIGINT, SIGQUIT and SIGTERM are taken from the calling thread, and `SIGRTMIN` is
+/// used to stop vCPUs. With seccomp, SIGSYS is taken too, and malloc keeps to one arena. The
+/// process's soft limit on open files is raised to its hard limit. The steps of the VM's life are
+/// told to the `log` crate.
+pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> Result<Ending, Error> {
+    // The watchdog and the end of the run may both find the same thing to say.
+    let mut last_notice = String::new();
+    let mut notify = |notice: &str| {
+        if std::mem::replace(&mut last_notice, notice.into()) != notice {
+            notify(notice);
+        }
+    };
+    // The usual limit of 1,024 suits programs that call `select`, but a profiled vCPU takes five
+    // descriptors, and the energy meter two for each of the host's CPUs.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+
+    let mut vmm = Vmm::new(config, &mut notify);
+    // The command is packed before signals are caught, so that Ctrl-C ends a long packing.
+    let boots = create_from_options(&mut vmm)?;
+    let signals = Signals::catch().cannot("catch signals")?;
+    let api = config.api_socket.as_deref().map(Server::bind).transpose()?;
+    match &config.restore {
+        Some(restore) => vmm.restore(restore, None)?,
+        None if boots => vmm.load()?,
+        None => {}
+    }
+    let events = EventLoop::new()?;
+    if config.seccomp_on_caller {
+        Filter::new(Role::Main, config, &config.vm_config())?.apply()?;
+    }
+    if boots || config.restore.as_ref().is_some_and(|restore| restore.resume || api.is_none()) {
+        vmm.resume()?;
+    }
+    control_loop(vmm, events, &signals, api)
+}
+
+/// Returns whether the options describe a VM to boot.
+fn create_from_options(vmm: &mut Vmm) -> Result<bool> {
+    let options = vmm.options;
+    match (&options.restore, options.describes_a_boot()) {
+        (Some(_), true) => {
+            return Err(Error::new("a snapshot brings its own kernel, command and devices")
+                .try_this("leave those options out, or --restore"));
+        }
+        (None, boots) if boots || options.api_socket.is_none() => {}
+        _ => return Ok(false),
+    }
+    let config = options.vm_config();
+    config.validate()?;
+    let pack = |command| pack(command, CopyOut::new(&config.copy_out(), 0)?.roots());
+    let files = options.command.as_ref().map(pack).transpose()?;
+    vmm.create(config, Origin::Options(files)).map(|()| true)
+}
+
+fn control_loop(
+    mut vmm: Vmm,
+    mut events: EventLoop<Source>,
+    signals: &Signals,
+    mut api: Option<Server>,
+) -> Result<Ending> {
+    loop {
+        if vmm.is_stopping() {
+            events.forget_descriptors();
+            match vmm.stop()? {
+                Some(ending) => return Ok(ending),
+                None => continue,
+            }
+        }
+
+        let supervisor = vmm.supervisor.as_ref();
+        let of_vm = supervisor
+            .into_iter()
+            .flat_map(Supervisor::sources)
+            .map(|(source, fd)| (Source::Vm(source), fd));
+        let of_api =
+            api.iter().flat_map(Server::sources).map(|(source, fd)| (Source::Api(source), fd));
+        let mut wanted = Vec::from_iter(of_vm.chain(of_api));
+        let mut deadline = supervisor.map_or(Instant::now() + IDLE_INTERVAL, Supervisor::deadline);
+        // Any signal to any thread wakes whoever waits for a signalfd, and each sample is a signal.
+        if supervisor.is_some_and(|supervisor| supervisor.observers.profiler.is_some()) {
+            deadline = deadline.min(Instant::now() + SIGNAL_INTERVAL);
+        } else {
+            wanted.push((Source::Signals, signals.fd()));
+        }
+
+        let ready = events.wait(&wanted, deadline)?;
+        // The time is taken now, so that a slow answer does not count against the other clients.
+        let woken_at = Instant::now();
+        for source in ready {
+            match (source, &mut vmm.supervisor, &mut api) {
+                (Source::Vm(source), Some(supervisor), _) => supervisor.handle(source),
+                (Source::Api(source), _, Some(api)) => api.handle(source, |request| {
+                    events.forget_descriptors();
+                    api::answer(request, &mut vmm)
+                }),
+                _ => {}
+            }
+        }
+        api.iter_mut().for_each(|api| api.drop_stalled(woken_at));
+        if let Some(signal) = signals.next()? {
+            vmm.handle_signal(signal);
+        }
+        vmm.handle_timers()?;
+    }
+}

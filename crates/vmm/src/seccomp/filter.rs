@@ -1,0 +1,91 @@
+//! Installs a thread's filter, and reports a call that it stops.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use libc::*;
+use seccompiler::{BpfProgram, SeccompAction};
+use vmm_error::{Context, OWN_FAILURE, Remedy, Result};
+use vmm_sys_util::signal::register_signal_handler;
+
+use super::rules::{Role, Rules};
+use crate::config::{Config, Seccomp, VmConfig};
+
+#[derive(Clone)]
+pub struct Filter(Option<Arc<BpfProgram>>);
+
+impl Filter {
+    pub fn new(role: Role, config: &Config, vm: &VmConfig) -> Result<Self> {
+        let otherwise = match config.seccomp {
+            Seccomp::On => SeccompAction::Trap,
+            Seccomp::Log => SeccompAction::Log,
+            Seccomp::Off => return Ok(Self(None)),
+        };
+        register_signal_handler(SIGSYS, report_and_exit).cannot("catch SIGSYS")?;
+        // Further arenas read files in /proc and /sys, at moments of their own choosing.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it only sets a parameter.
+        unsafe {
+            mallopt(M_ARENA_MAX, 1)
+        };
+
+        let rules = Rules::of(role, config, vm);
+        Ok(Self(Some(rules.compile(otherwise).cannot("build a seccomp filter")?.into())))
+    }
+
+    /// Binds this thread, for good.
+    pub fn apply(&self) -> Result<()> {
+        let applied = self.0.as_ref().map_or(Ok(()), |program| seccompiler::apply_filter(program));
+        applied.cannot("install a seccomp filter").or_try("--seccomp false")
+    }
+}
+
+extern "C" fn report_and_exit(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    /// The offset of `si_syscall`, which the libc crate does not name.
+    const CALL_OFFSET: usize = 24;
+
+    let mut message = std::io::Cursor::new([0; 160]);
+    // SAFETY: the kernel passes a whole `siginfo_t`, and both calls are async-signal-safe.
+    unsafe {
+        let call = info.byte_add(CALL_OFFSET).cast::<c_int>().read();
+        let _ = writeln!(
+            message,
+            "error: the seccomp filter stopped system call {call}\n  try: report this as a bug; --seccomp log lets it pass"
+        );
+        write(
+            STDERR_FILENO,
+            message.get_ref().as_ptr().cast(),
+            message.position().try_into().unwrap_or(0),
+        );
+        _exit(OWN_FAILURE.into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+    use std::{env, fs};
+
+    use super::*;
+
+    /// The test runs itself again, since the filter ends the process.
+    #[test]
+    fn device_thread_that_opens_a_file_ends_the_process_with_a_message() {
+        const IN_CHILD: &str = "SECCOMP_TEST_CHILD";
+        if env::var_os(IN_CHILD).is_some() {
+            let config = Config::default();
+            Filter::new(Role::Device, &config, &config.vm_config()).unwrap().apply().unwrap();
+            fs::File::open("/dev/null").unwrap();
+            return;
+        }
+        let name = "seccomp::filter::tests::device_thread_that_opens_a_file_ends_the_process_with_a_message";
+        let child = Command::new(env::current_exe().unwrap())
+            .arg(name)
+            .env(IN_CHILD, "1")
+            .output()
+            .unwrap();
+        assert_eq!(child.status.code(), Some(OWN_FAILURE.into()));
+        let open = if cfg!(target_env = "musl") { SYS_open } else { SYS_openat };
+        assert!(String::from_utf8_lossy(&child.stderr).contains(&format!("system call {open}\n")));
+    }
+}

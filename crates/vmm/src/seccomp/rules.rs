@@ -1,0 +1,269 @@
+//! The system calls that each kind of thread needs.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
+};
+use vpmu_core::{Scope, Thread};
+
+use super::ioctls::*;
+use crate::config::{Config, Serial, VmConfig};
+
+/// Memory, locks, messages, and the end of the thread.
+const EVERY_THREAD: &[c_long] = &[
+    SYS_brk,
+    SYS_munmap,
+    SYS_mremap,
+    SYS_madvise,
+    SYS_futex,
+    SYS_sched_yield,
+    SYS_clock_gettime,
+    SYS_write,
+    SYS_close,
+    SYS_rt_sigprocmask,
+    SYS_rt_sigreturn,
+    SYS_sigaltstack,
+    SYS_restart_syscall,
+    SYS_gettid,
+    SYS_exit,
+    SYS_exit_group,
+];
+const SERVING_QUEUES: &[c_long] = &[SYS_preadv2, SYS_pwritev2, SYS_fdatasync, SYS_read];
+const CREATING_FILES: &[c_long] = &[
+    SYS_openat,
+    SYS_open,
+    SYS_statx,
+    SYS_newfstatat,
+    SYS_mkdir,
+    SYS_renameat,
+    SYS_unlink,
+    SYS_getcwd,
+    SYS_getrandom,
+    SYS_fsync,
+];
+/// Events, input, statistics, and stopping the other threads and the terminal's guardian.
+const SUPERVISING: &[c_long] = &[
+    SYS_epoll_ctl,
+    SYS_epoll_wait,
+    SYS_poll,
+    SYS_read,
+    SYS_pread64,
+    SYS_getpgrp,
+    SYS_getpid,
+    SYS_clock_nanosleep,
+    SYS_wait4,
+];
+/// Opening events, finding the energy counters, and copying the guest's recordings.
+const OBSERVING: &[c_long] =
+    &[SYS_perf_event_open, SYS_lseek, SYS_readlink, SYS_fstat, SYS_getdents64];
+/// Starting threads and the terminal's guardian, and opening devices and the console's socket.
+const CREATING_VMS: &[c_long] = &[
+    SYS_clone,
+    SYS_clone3,
+    SYS_rseq,
+    SYS_set_robust_list,
+    SYS_set_tid_address,
+    SYS_prctl,
+    SYS_arch_prctl,
+    SYS_seccomp,
+    SYS_rt_sigaction,
+    SYS_sched_getaffinity,
+    SYS_sched_setaffinity,
+    SYS_eventfd2,
+    SYS_epoll_create1,
+    SYS_fcntl,
+    SYS_flock,
+    SYS_access,
+    SYS_uname,
+    SYS_getuid,
+    SYS_pipe,
+    SYS_pipe2,
+    SYS_dup2,
+    SYS_close_range,
+    SYS_bind,
+    SYS_listen,
+    SYS_connect,
+    SYS_fchmod,
+];
+/// For each call that glibc makes, those that musl makes in its place.
+const MUSL_SUBSTITUTES: &[(c_long, &[c_long])] = &[
+    (SYS_epoll_wait, &[SYS_epoll_pwait]),
+    (SYS_clone, &[SYS_fork]),
+    (SYS_clock_nanosleep, &[SYS_nanosleep]),
+    (SYS_preadv2, &[SYS_preadv, SYS_readv]),
+    (SYS_pwritev2, &[SYS_pwritev, SYS_writev]),
+    (SYS_statx, &[SYS_stat, SYS_lstat, SYS_fstat]),
+];
+const F_SETSIG: c_int = 10;
+const F_SETOWN_EX: c_int = 15;
+
+const PAUSING_AND_SAVING_A_VCPU: &[u64] = &[
+    KVM_NMI,
+    KVM_KVMCLOCK_CTRL,
+    KVM_GET_LAPIC,
+    KVM_GET_CPUID2,
+    KVM_GET_VCPU_EVENTS,
+    KVM_GET_DEBUGREGS,
+    KVM_GET_TSC_KHZ,
+    KVM_GET_XSAVE,
+    KVM_GET_XSAVE2,
+    KVM_GET_XCRS,
+];
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Main,
+    Vcpu,
+    Device,
+}
+
+type Case = (u8, SeccompCmpOp, u64);
+
+/// For each call, the cases of its arguments that are allowed, or `None` if all are.
+#[derive(Default)]
+pub struct Rules(BTreeMap<i64, Option<Vec<Case>>>);
+
+fn number(constant: c_int) -> u64 {
+    constant.cast_unsigned().into()
+}
+
+impl Rules {
+    fn allow(&mut self, calls: &[c_long]) {
+        let in_musl = MUSL_SUBSTITUTES
+            .iter()
+            .filter(|(call, _)| cfg!(target_env = "musl") && calls.contains(call))
+            .flat_map(|(_, substitutes)| *substitutes);
+        self.0.extend(calls.iter().chain(in_musl).map(|&call| (call, None)));
+    }
+
+    fn allow_if(&mut self, call: c_long, argument: u8, comparison: SeccompCmpOp, value: u64) {
+        if let Some(cases) = self.0.entry(call).or_insert(Some(Vec::new())) {
+            cases.push((argument, comparison, value));
+        }
+    }
+
+    /// A request is an unsigned long in glibc and an int in musl, and the kernel reads 32 bits of it.
+    fn allow_ioctls(&mut self, requests: impl IntoIterator<Item = impl Into<i128>>) {
+        for request in requests {
+            let request = (request.into() & 0xffff_ffff).try_into().expect("it has 32 bits");
+            self.allow_if(SYS_ioctl, 1, Eq, request);
+        }
+    }
+
+    fn allow_numbered(&mut self, requests: &[u64]) {
+        requests
+            .iter()
+            .for_each(|&request| self.allow_if(SYS_ioctl, 1, MaskedEq(TYPE_AND_NUMBER), request));
+    }
+
+    fn allow_fcntls(&mut self, commands: &[c_int]) {
+        commands.iter().for_each(|&command| self.allow_if(SYS_fcntl, 1, Eq, number(command)));
+    }
+
+    fn allow_pmu(&mut self, thread: Thread) {
+        self.allow_ioctls(vpmu_core::ioctls(thread).iter().map(|ioctl| ioctl.request));
+    }
+
+    pub fn of(role: Role, options: &Config, vm: &VmConfig) -> Self {
+        let mut rules = Self::default();
+        rules.allow(EVERY_THREAD);
+        for call in [SYS_mmap, SYS_mprotect] {
+            rules.allow_if(call, 2, MaskedEq(number(PROT_EXEC)), 0);
+        }
+        // A debug build checks each descriptor that it closes, and musl sets close-on-exec again on
+        // each that it opens.
+        rules.allow_fcntls(if cfg!(target_env = "musl") {
+            &[F_GETFD, F_SETFD]
+        } else {
+            &[F_GETFD]
+        });
+        match role {
+            Role::Device => rules.allow(&[SERVING_QUEUES, &[SYS_epoll_wait]].concat()),
+            Role::Vcpu => rules.allow_running_a_vcpu(options, vm),
+            Role::Main => rules.allow_supervising(options),
+        }
+        rules
+    }
+
+    fn allow_running_a_vcpu(&mut self, options: &Config, vm: &VmConfig) {
+        self.allow(&[SYS_poll]);
+        self.allow_numbered(&[KVM_RUN, KVM_GET_REGS, KVM_GET_MP_STATE]);
+        if vm.pmu.scope == Scope::Domain {
+            self.allow(SERVING_QUEUES);
+        }
+        if !vm.copy_out().is_empty() {
+            self.allow(CREATING_FILES);
+        }
+        if options.may_profile() {
+            self.allow_numbered(&[KVM_GET_SREGS, KVM_GET_MSRS]);
+        }
+        if options.api_socket.is_some() {
+            self.allow_numbered(PAUSING_AND_SAVING_A_VCPU);
+        }
+        if options.may_meter() || options.restore.is_some() {
+            self.allow_pmu(Thread::Vcpu);
+        }
+    }
+
+    fn allow_supervising(&mut self, options: &Config) {
+        self.allow(SUPERVISING);
+        self.allow_fcntls(&[F_DUPFD_CLOEXEC]);
+        self.allow_if(SYS_tgkill, 0, Eq, std::process::id().into());
+        if cfg!(target_env = "musl") {
+            // Musl names the thread alone, so there it is the signal that is limited.
+            self.allow_if(SYS_tkill, 1, Eq, number(SIGRTMIN()));
+            // Musl's isatty() asks for the window's size.
+            self.allow_ioctls([TIOCGWINSZ]);
+        }
+        self.allow_ioctls([TCGETS, TCGETS2, TIOCGPGRP]);
+        // A file that is half copied out when the VM ends must be removed.
+        self.allow(&[SYS_unlink]);
+        if matches!(options.serial, Some(Serial::Socket(_))) || options.api_socket.is_some() {
+            self.allow(&[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown]);
+        }
+        if options.may_profile() || options.may_meter() {
+            self.allow(&[OBSERVING, CREATING_FILES].concat());
+            self.allow_fcntls(&[F_SETFL, F_SETSIG, F_SETOWN_EX]);
+            self.allow_numbered(&[
+                PERF_EVENT_IOC_ENABLE,
+                PERF_EVENT_IOC_DISABLE,
+                PERF_EVENT_IOC_ID,
+            ]);
+        }
+        if options.api_socket.is_some() {
+            // A new thread inherits this filter beneath its own, so it must cover theirs too.
+            self.allow(&[CREATING_VMS, SERVING_QUEUES].concat());
+            self.allow_if(SYS_socket, 0, Eq, number(AF_UNIX));
+            self.allow_if(SYS_ioctl, 1, MaskedEq(TYPE), KVMIO);
+            self.allow_ioctls([
+                FIONBIO,
+                TCSETS,
+                TCSETS2,
+                TUNSETIFF,
+                TUNSETVNETHDRSZ,
+                TUNSETOFFLOAD,
+            ]);
+        }
+    }
+
+    pub fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, BackendError> {
+        let rule = |(argument, comparison, value)| {
+            SeccompRule::new(vec![SeccompCondition::new(
+                argument,
+                SeccompCmpArgLen::Dword,
+                comparison,
+                value,
+            )?])
+        };
+        let mut compiled = BTreeMap::new();
+        for (call, cases) in self.0 {
+            compiled.insert(call, cases.into_iter().flatten().map(rule).collect::<Result<_, _>>()?);
+        }
+        SeccompFilter::new(compiled, otherwise, SeccompAction::Allow, TargetArch::x86_64)?
+            .try_into()
+    }
+}

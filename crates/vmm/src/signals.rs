@@ -1,0 +1,51 @@
+//! The signals that end a VM.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use vmm_error::{Context, Result};
+
+/// The signals are held back from this thread and those that it starts.
+pub struct Signals {
+    fd: SignalFd,
+    previous_mask: SigSet,
+}
+
+impl Signals {
+    pub fn catch() -> nix::Result<Self> {
+        let signals: SigSet = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM]
+            .into_iter()
+            .filter(|&signal| !is_ignored(signal))
+            .collect();
+        let fd = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { fd, previous_mask: signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)? })
+    }
+
+    /// Becomes readable when a signal arrives.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
+    pub fn next(&self) -> Result<Option<u8>> {
+        let signal = self.fd.read_signal().cannot("read a signal")?;
+        Ok(signal.map(|signal| signal.ssi_signo.try_into().unwrap_or(0)))
+    }
+}
+
+/// A blocked signal is queued even if it is ignored, which would defeat `nohup`.
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as libc::c_int, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        let _ = self.previous_mask.thread_set_mask();
+    }
+}

@@ -1,0 +1,8 @@
+//! Saves a paused VM, and makes it again.
+
+mod file;
+mod kvm_state;
+mod state;
+mod v1;
+
+pub use self::state::{restore, save};

@@ -1,0 +1,53 @@
+//! Notices a guest that will never end, or that the user should hear about before it does.
+
+use std::time::Duration;
+
+use devices::ExitReason;
+use vmm_error::Result;
+
+use crate::vm::Vm;
+
+pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
+/// A guest that waits for its root disk never ends, so unused devices are reported after this long.
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Watchdog {
+    exits_at_last_check: u64,
+    time_spent_running: Duration,
+}
+
+impl Watchdog {
+    /// Call this once in each [`CHECK_INTERVAL`]. A guest that has halted for good is ended unless
+    /// there is an API, through which it can still be sent an NMI, or saved for study.
+    pub fn check(&mut self, vm: &Vm, has_api: bool, notify: &mut dyn FnMut(&str)) -> Result<()> {
+        if vm.is_paused() {
+            return Ok(());
+        }
+        self.time_spent_running += CHECK_INTERVAL;
+        if self.time_spent_running == DRIVER_TIMEOUT {
+            vm.devices.warning_of_unused().as_deref().map(&mut *notify);
+        }
+        let statistics = vm.kvm.pmu.statistics()?;
+        // A demotion is final and may be an attack, so it does not wait for the end of the VM.
+        if statistics.demotions.blocking + statistics.demotions.flooding > 0 {
+            statistics.warning().as_deref().map(notify);
+        }
+        // KVM does not report a guest that halts for good. Probing the vCPUs would disturb a
+        // profile, so they are probed only after a whole interval without an exit.
+        let exits = statistics.exits.total;
+        if std::mem::replace(&mut self.exits_at_last_check, exits) != exits {
+            vm.vcpus.forget_probe();
+        } else if vm.vcpus.all_dormant() && !has_api {
+            vm.exit.request(ExitReason::Halted);
+        } else {
+            vm.vcpus.probe();
+        }
+        let is_booting = vm.devices.agent.command().is_some_and(|command| !command.has_started());
+        if is_booting && self.time_spent_running > BOOT_TIMEOUT {
+            vm.exit.request(ExitReason::BootTimedOut);
+        }
+        Ok(())
+    }
+}

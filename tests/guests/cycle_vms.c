@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
+/*
+ * cycle_vms VMM_PID ROUNDS CONFIG
+ *
+ * Creates, boots, shuts down and deletes a VM through api.sock, again and again. The guest must print
+ * a line, which comes on standard input. After each round this prints what the VMM and the shim hold.
+ */
+#include <dirent.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "kvm_vpmu.h"
+#include "workload.h"
+
+static void put(int api, const char *route, const char *body)
+{
+	char response[1024] = "";
+
+	dprintf(api, "PUT /api/v1/%s HTTP/1.1\r\nContent-Length: %zu\r\n\r\n%s", route, strlen(body), body);
+	if (read(api, response, sizeof(response) - 1) < 0 || strncmp(response, "HTTP/1.1 204", 12))
+		errx(1, "%s: %s", route, response);
+}
+
+static struct kvm_vpmu_info query(int kvm)
+{
+	struct kvm_vpmu_info info = { .size = sizeof(info) };
+
+	if (ioctl(kvm, KVM_VPMU_QUERY, &info))
+		err(1, "KVM_VPMU_QUERY");
+	return info;
+}
+
+static int count_entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	int count = -2;
+
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+/* After each request the VMM watches its descriptors afresh, and only then sleeps. */
+static void await_sleep(void)
+{
+	for (char state = 0; state != 'S'; sched_yield()) {
+		FILE *stat = fopen("stat", "r");
+
+		if (fscanf(stat, "%*d %*s %c", &state) != 1)
+			errx(1, "stat");
+		fclose(stat);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	struct sockaddr_un address = { AF_UNIX, "api.sock" };
+	int api = socket(AF_UNIX, SOCK_STREAM, 0), kvm = open("/dev/kvm", O_RDWR);
+	char line[64];
+
+	if (argc != 4 || connect(api, (struct sockaddr *)&address, sizeof(address)) || chdir("/proc") || chdir(argv[1]))
+		errx(2, "usage: cycle_vms VMM_PID ROUNDS CONFIG");
+	for (int round = 0; round < atoi(argv[2]); round++) {
+		unsigned long mapped, resident;
+		FILE *memory;
+
+		put(api, "vm.create", argv[3]);
+		put(api, "vm.boot", "");
+		if (!fgets(line, sizeof(line), stdin))
+			errx(1, "the guest printed nothing");
+		printf("owner_in_run=%u ", query(kvm).owner);
+		put(api, "vm.shutdown", "");
+		printf("owner_after=%u ", query(kvm).owner);
+		put(api, "vm.delete", "");
+
+		await_sleep();
+		memory = fopen("statm", "r");
+		if (fscanf(memory, "%lu %lu", &mapped, &resident) != 2)
+			errx(1, "statm");
+		fclose(memory);
+		printf("descriptors=%d threads=%d mapped=%lu resident=%lu\n", count_entries("fd"),
+		       count_entries("task"), mapped, resident);
+	}
+	return 0;
+}

@@ -4,6 +4,7 @@ mod debian;
 mod installing;
 mod life_cycle;
 mod musl;
+mod released;
 mod rr;
 mod seeds;
 mod selftests;

@@ -6,6 +6,7 @@
  * and its process ID.
  */
 #include <sched.h>
+#include <sys/personality.h>
 #include <sys/wait.h>
 
 #include "workload.h"
@@ -24,6 +25,8 @@ int main(int argc, char **argv)
 	child = fork();
 	if (!child) {
 		dup2(output[1], STDOUT_FILENO);
+		/* Which pages of its code are resident would otherwise vary by 300 KiB between runs. */
+		personality(ADDR_NO_RANDOMIZE);
 		execvp(argv[1], argv + 1);
 		err(127, "%s", argv[1]);
 	}

@@ -5,6 +5,8 @@
 
 #![doc(hidden)]
 
+pub mod byte_path;
+mod jit_maps;
 mod paging;
 mod processes;
 mod procfs;

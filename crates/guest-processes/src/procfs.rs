@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::update::text;
+use crate::update::{path, text};
 use crate::{Event, Mapping, Update};
 
 /// So that any update fits a page.
@@ -10,24 +10,23 @@ const SYMBOLS_PER_UPDATE: usize = 3000;
 
 /// Of a PID, or of `self`.
 pub fn executable_mappings(process: &str) -> Vec<Mapping> {
-    let parse = |line: &str| {
+    let parse = |line: &[u8]| {
         let number = |digits| u64::from_str_radix(digits, 16).ok();
-        let [range, permissions, offset, _, _, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut word = || str::from_utf8(fields.next()?).ok();
+        let (range, permissions, offset) = (word()?, word()?, word()?);
         let (start, end) = range.split_once('-').filter(|_| permissions.contains('x'))?;
         Some(Mapping {
             start: number(start)?,
             length: number(end)?.checked_sub(number(start)?)?,
             file_offset: number(offset)?,
-            path: text(path.trim_start().as_bytes()),
+            path: path(fields.nth(2)?.trim_ascii_start()),
             build_id: Vec::new(),
         })
     };
     // It may have ended.
     let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+    maps.split(|&byte| byte == b'\n').filter_map(parse).collect()
 }
 
 pub fn existing_processes() -> Vec<Event> {
@@ -52,12 +51,19 @@ pub fn module_tags() -> Vec<String> {
 pub fn kernel_symbols(is_wanted: impl Fn(&str) -> bool) -> Vec<Update> {
     let is_code = |line: &&str| matches!(line.split(' ').nth(1), Some("t" | "T" | "w" | "W"));
     let symbols = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
-    let mut chunks = vec![String::new()];
-    for line in symbols.lines().filter(is_code).filter(|line| is_wanted(line)) {
+    let lines = symbols.lines().filter(is_code).filter(|line| is_wanted(line));
+    in_chunks(lines).into_iter().map(Update::KernelSymbols).collect()
+}
+
+/// Joins lines into as few texts as will each fit an update.
+pub fn in_chunks(lines: impl Iterator<Item: AsRef<str>>) -> Vec<String> {
+    let mut chunks = Vec::<String>::new();
+    for line in lines {
+        let line = line.as_ref();
         match chunks.last_mut().filter(|chunk| chunk.len() + line.len() < SYMBOLS_PER_UPDATE) {
             Some(chunk) => chunk.extend([line, "\n"]),
             None => chunks.push(format!("{line}\n")),
         }
     }
-    chunks.into_iter().map(Update::KernelSymbols).collect()
+    chunks
 }

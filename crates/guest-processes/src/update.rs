@@ -1,9 +1,11 @@
 //! What the agent tells the host. Profiles store these and snapshots hold agents, so the enums may
 //! only gain variants, at their ends.
 
-use linux_perf_event_reader::{
-    ContextSwitchRecord, EventRecord, Mmap2FileId, RawData, RawEventRecord,
-};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use perf_data::{Record, at_most, kind};
 use serde::{Deserialize, Serialize};
 
 /// So that any update fits a page.
@@ -16,7 +18,8 @@ pub struct Mapping {
     pub start: u64,
     pub length: u64,
     pub file_offset: u64,
-    pub path: String,
+    #[serde(with = "crate::byte_path")]
+    pub path: PathBuf,
     /// Empty if it is not known.
     pub build_id: Vec<u8>,
 }
@@ -24,6 +27,27 @@ pub struct Mapping {
 impl Mapping {
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.start) < self.length
+    }
+
+    /// Where an address lies in the file.
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.start).wrapping_add(self.file_offset)
+    }
+
+    /// Whether no file stands behind it, as with the code that a JIT compiler makes.
+    pub fn is_anonymous(&self) -> bool {
+        let path = self.path.as_os_str().as_bytes();
+        let kinds = [
+            "//anon",
+            "[anon",
+            "[heap",
+            "[stack",
+            "/dev/zero",
+            "/anon_hugepage",
+            "/SYSV",
+            "/memfd:",
+        ];
+        path.is_empty() || kinds.iter().any(|kind| path.starts_with(kind.as_bytes()))
     }
 }
 
@@ -71,42 +95,42 @@ pub enum Update {
     KernelSymbols(String),
     /// Why the agent cannot go on.
     Failed(String),
+    /// More whole lines of the `/tmp/perf-PID.map` of this process.
+    JitSymbols(u32, String),
 }
 
 pub(crate) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_PATH)]).into_owned()
 }
 
+pub(crate) fn path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(&bytes[..bytes.len().min(MAX_PATH)]).into()
+}
+
 impl Event {
     /// What a record of perf's says of a process, if anything. Threads are left out.
-    pub fn from_perf(record: &RawEventRecord) -> Option<Self> {
-        let id = i32::cast_unsigned;
-        let string = |data: RawData| text(&data.as_slice());
-        let mapped = |pid, start, length, file_offset, path, build_id| {
-            let mapping = Mapping { start, length, file_offset, path: string(path), build_id };
-            Self::Mapped { pid: id(pid), mapping }
+    pub fn from_perf(&Record { kind, misc, body }: &Record) -> Option<Self> {
+        /// This bit of `misc` has a meaning for each kind of record.
+        const IS_DATA_OR_EXEC: u16 = 1 << 13;
+        const HAS_BUILD_ID: u16 = 1 << 14;
+        let (pid, is_flagged) = (body.u32(0), misc & IS_DATA_OR_EXEC != 0);
+        let mapped = |path_offset, build_id: &[u8]| {
+            let [start, length, file_offset] = [8, 16, 24].map(|offset| body.u64(offset));
+            let (path, build_id) = (path(body.string(path_offset)), build_id.into());
+            Self::Mapped { pid, mapping: Mapping { start, length, file_offset, path, build_id } }
         };
-        Some(match record.parse().ok()? {
-            EventRecord::Fork(task) if task.pid == task.tid => {
-                Self::Forked { pid: id(task.pid), parent: id(task.ppid) }
+        Some(match kind {
+            kind::FORK if pid == body.u32(8) => Self::Forked { pid, parent: body.u32(4) },
+            kind::EXIT if pid == body.u32(8) => Self::Exited { pid },
+            kind::COMM if pid == body.u32(4) => {
+                Self::Named { pid, name: text(body.string(8)), by_exec: is_flagged }
             }
-            EventRecord::Exit(task) if task.pid == task.tid => Self::Exited { pid: id(task.pid) },
-            EventRecord::Comm(task) if task.pid == task.tid => {
-                Self::Named { pid: id(task.pid), name: string(task.name), by_exec: task.is_execve }
-            }
-            EventRecord::Mmap(map) if map.is_executable => {
-                mapped(map.pid, map.address, map.length, map.page_offset, map.path, Vec::new())
-            }
-            EventRecord::Mmap2(map) if map.protection & EXECUTABLE != 0 => {
-                let build_id = match map.file_id {
-                    Mmap2FileId::BuildId(id) => id,
-                    Mmap2FileId::InodeAndVersion(_) => Vec::new(),
-                };
-                mapped(map.pid, map.address, map.length, map.page_offset, map.path, build_id)
-            }
-            EventRecord::ContextSwitch(ContextSwitchRecord::In { .. }) => {
-                let task = record.common_data().ok()?;
-                Self::Runs { pid: id(task.pid?), cpu: task.cpu? }
+            kind::MMAP if !is_flagged => mapped(32, &[]),
+            // Perf makes up the kernel's own, with no process and no permissions.
+            kind::MMAP2 if body.u32(56) & EXECUTABLE != 0 || pid == u32::MAX => {
+                let padded = body.0.get(36..56)?;
+                let size = if misc & HAS_BUILD_ID == 0 { 0 } else { body.u32(32) & 0xff };
+                mapped(64, &padded[..at_most(size.into(), padded)])
             }
             _ => return None,
         })

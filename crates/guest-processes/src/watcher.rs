@@ -2,22 +2,22 @@
 
 use std::io;
 
-use linux_perf_event_reader::{
-    Endianness, EventRecord, PerfEventAttr, RawData, RawEventRecord, RecordParseInfo, RecordType,
-};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Pid, gettid};
+use perf_data::{Fields, Record, kind};
 use perf_event::events::Software;
 use perf_event::{Builder, SampleFlag, Sampler};
 
+use crate::jit_maps::JitMaps;
 use crate::{Clocks, Event, Update, procfs};
 
 /// Room for some 6,000 context switches on each CPU.
 const RING_SIZE: usize = 512 << 10;
 /// The quickest is taken, as the others may have been interrupted.
 const CLOCK_READINGS: usize = 3;
+const SWITCHES_OUT: u16 = 1 << 13;
 
 fn read_clock(clock: ClockId) -> u64 {
     let time = clock_gettime(clock).map(std::time::Duration::from).unwrap_or_default();
@@ -31,7 +31,7 @@ pub fn host_time() -> u64 {
 
 pub struct Watcher {
     rings: Vec<Sampler>,
-    layout: RecordParseInfo,
+    jit_maps: JitMaps,
     /// Those that existed at the start, until they have been sent.
     existing: Vec<Event>,
     wants_symbols: bool,
@@ -62,15 +62,9 @@ impl Watcher {
         }
         sched_setaffinity(this_thread, &usable)?;
 
-        let attributes = builder.attrs();
-        // SAFETY: the kernel's struct is plain integers with no padding.
-        let bytes = unsafe {
-            std::slice::from_raw_parts((&raw const *attributes).cast(), size_of_val(attributes))
-        };
-        let (attributes, _) = PerfEventAttr::parse::<_, byteorder::LittleEndian>(bytes as &[u8])?;
         Ok(Self {
             rings,
-            layout: RecordParseInfo::new(&attributes, Endianness::LittleEndian),
+            jit_maps: JitMaps::default(),
             existing: procfs::existing_processes(),
             wants_symbols,
             modules: None,
@@ -116,23 +110,33 @@ impl Watcher {
         updates.extend(
             events.into_iter().map(|(time, event)| Update::Event(on_hosts_clock(time), event)),
         );
+        if self.wants_symbols {
+            updates.extend(self.jit_maps.follow(&updates));
+        }
         updates.push(Update::Clocks(now));
         Ok(updates)
     }
 
     /// Returns the events, and the times at which this thread was renamed.
     fn drain(&mut self, updates: &mut Vec<Update>) -> (Vec<(u64, Event)>, Vec<u64>) {
-        let (mut events, mut renamings, this_thread) = (Vec::new(), Vec::new(), gettid().as_raw());
+        let (mut events, mut renamings, this_thread) =
+            (Vec::new(), Vec::new(), gettid().as_raw().cast_unsigned());
         for ring in &mut self.rings {
             while let Some(record) = ring.next_record() {
                 let bytes = record.to_contiguous();
-                let (kind, data) = (RecordType(record.ty()), RawData::Single(&bytes));
-                let record = RawEventRecord::new(kind, record.misc(), data, self.layout);
-                let time = record.timestamp().unwrap_or(0);
-                match record.parse() {
-                    Ok(EventRecord::Lost(lost)) => updates.push(Update::Lost(lost.count)),
-                    Ok(EventRecord::Comm(task)) if task.tid == this_thread => renamings.push(time),
-                    _ => events.extend(Event::from_perf(&record).map(|event| (time, event))),
+                let (body, misc) = (Fields(&bytes), record.misc());
+                // Each record ends with the process, the thread, the time and the CPU.
+                let suffix = Fields(&bytes[bytes.len().saturating_sub(24)..]);
+                let time = suffix.u64(8);
+                match record.ty() {
+                    kind::LOST => updates.push(Update::Lost(body.u64(8))),
+                    kind::COMM if body.u32(4) == this_thread => renamings.push(time),
+                    kind::SWITCH_CPU_WIDE if misc & SWITCHES_OUT == 0 => {
+                        events.push((time, Event::Runs { pid: suffix.u32(0), cpu: suffix.u32(16) }))
+                    }
+                    kind => events.extend(
+                        Event::from_perf(&Record { kind, misc, body }).map(|event| (time, event)),
+                    ),
                 }
             }
         }

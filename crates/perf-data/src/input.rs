@@ -70,7 +70,12 @@ pub fn at_most(length: u64, bytes: &[u8]) -> usize {
 pub struct Fields<'a>(pub &'a [u8]);
 
 #[expect(missing_docs, reason = "each is named for the type that it reads")]
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    /// The bytes from this offset up to the next NUL.
+    pub fn string(self, offset: usize) -> &'a [u8] {
+        self.0.get(offset..).unwrap_or_default().split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
     pub fn u16(self, offset: usize) -> u16 {
         u16::from_le_bytes(self.bytes(offset))
     }
@@ -81,6 +86,19 @@ impl Fields<'_> {
 
     pub fn u64(self, offset: usize) -> u64 {
         u64::from_le_bytes(self.bytes(offset))
+    }
+
+    /// Splits off so many bytes, if there are that many.
+    pub(crate) fn take(&mut self, length: u64) -> Option<&'a [u8]> {
+        self.0.split_off(..usize::try_from(length).ok()?)
+    }
+
+    pub(crate) fn take_u32(&mut self) -> Option<u32> {
+        self.take(4).map(|bytes| Fields(bytes).u32(0))
+    }
+
+    pub(crate) fn take_u64(&mut self) -> Option<u64> {
+        self.take(8).map(|bytes| Fields(bytes).u64(0))
     }
 
     fn bytes<const N: usize>(self, offset: usize) -> [u8; N] {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
+use crate::compression::{self, Decompressor};
 use crate::input::{Fields, Input};
 
 /// The first bytes of a little-endian `perf.data`.
@@ -11,13 +12,26 @@ pub const MAGIC: &[u8] = b"PERFILE2";
 /// Kinds of record, by their `PERF_RECORD_*` names. Perf's own begin at `HEADER_ATTR`.
 #[expect(missing_docs, reason = "perf documents them")]
 pub mod kind {
+    pub const MMAP: u32 = 1;
+    pub const LOST: u32 = 2;
+    pub const COMM: u32 = 3;
+    pub const EXIT: u32 = 4;
+    pub const THROTTLE: u32 = 5;
+    pub const FORK: u32 = 7;
+    pub const SAMPLE: u32 = 9;
     pub const MMAP2: u32 = 10;
     pub const AUX: u32 = 11;
+    pub const LOST_SAMPLES: u32 = 13;
+    pub const SWITCH_CPU_WIDE: u32 = 15;
+    pub const KSYMBOL: u32 = 17;
+    pub const CALLCHAIN_DEFERRED: u32 = 22;
     pub const HEADER_ATTR: u32 = 64;
     pub const HEADER_TRACING_DATA: u32 = 66;
+    pub const HEADER_BUILD_ID: u32 = 67;
     pub const FINISHED_ROUND: u32 = 68;
     pub const AUXTRACE_INFO: u32 = 70;
     pub const AUXTRACE: u32 = 71;
+    pub const HEADER_FEATURE: u32 = 80;
     pub const COMPRESSED: u32 = 81;
     pub const COMPRESSED2: u32 = 83;
 }
@@ -60,6 +74,9 @@ pub struct Record<'a> {
 
 /// The events of a file come first, as the `HEADER_ATTR` records that a pipe has: each is a
 /// `perf_event_attr` followed by the event's IDs.
+///
+/// Compressed records come out as they went in, but later than those beside them. So a compressed
+/// file gives no `FINISHED_ROUND`.
 pub struct Reader<'a> {
     input: Input<'a>,
     events: VecDeque<Vec<u8>>,
@@ -71,6 +88,9 @@ pub struct Reader<'a> {
     body: Vec<u8>,
     /// The bytes after the last record that its size leaves out.
     payload: u64,
+    decompressor: Option<Box<Decompressor>>,
+    /// How the input ended, which waits until the decompressor is empty.
+    ending: Option<Result<(), Error>>,
 }
 
 impl<'a> Reader<'a> {
@@ -84,7 +104,14 @@ impl<'a> Reader<'a> {
             end: None,
             body: Vec::new(),
             payload: 0,
+            decompressor: None,
+            ending: None,
         }
+    }
+
+    /// For the files of `perf record --threads` that hold records and nothing else.
+    pub(crate) fn without_header(input: Input<'a>) -> Self {
+        Self { is_pipe: true, ..Self::new(input) }
     }
 
     /// How many bytes have been read.
@@ -154,6 +181,43 @@ impl<'a> Reader<'a> {
             self.body = event;
             return Ok(Some(Record { kind: kind::HEADER_ATTR, misc: 0, body: Fields(&self.body) }));
         }
+        loop {
+            if let Some(decompressor) = &mut self.decompressor
+                && decompressor.next_record(&mut self.body).map_err(Error::Damaged)?
+            {
+                let (header, body) = (Fields(&self.body), Fields(&self.body[RECORD_HEADER_SIZE..]));
+                return Ok(Some(Record { kind: header.u32(0), misc: header.u16(4), body }));
+            }
+            if let Some(ending) = &mut self.ending {
+                std::mem::replace(ending, Ok(()))?;
+                let has_remains = self.decompressor.take().is_some_and(|rest| rest.has_remains());
+                return ensure(!has_remains, compression::DAMAGED).map(|()| None);
+            }
+            match self.read_stored_record() {
+                Ok(Some((kind::COMPRESSED, _))) => {
+                    self.decompressor.get_or_insert_default().push(&self.body)
+                }
+                Ok(Some((kind::COMPRESSED2, _))) => {
+                    let mut body = Fields(&self.body);
+                    let bytes = body.take_u64().and_then(|size| body.take(size));
+                    self.decompressor
+                        .get_or_insert_default()
+                        .push(bytes.ok_or(Error::Damaged(compression::DAMAGED))?);
+                }
+                Ok(Some((kind::FINISHED_ROUND, _))) if self.decompressor.is_some() => {}
+                Ok(Some((kind, misc))) => {
+                    return Ok(Some(Record { kind, misc, body: Fields(&self.body) }));
+                }
+                ending => {
+                    self.ending = Some(ending.map(drop));
+                    self.decompressor.iter_mut().for_each(|decompressor| decompressor.end());
+                }
+            }
+        }
+    }
+
+    /// Returns the record's kind and flags, and leaves its body in `self.body`.
+    fn read_stored_record(&mut self) -> Result<Option<(u32, u16)>, Error> {
         whole(self.input.skip(std::mem::take(&mut self.payload))?)?;
         if self.end.is_some_and(|end| self.offset() >= end) {
             return Ok(None);
@@ -172,7 +236,7 @@ impl<'a> Reader<'a> {
             kind::HEADER_TRACING_DATA => body.u32(0).into(),
             _ => 0,
         };
-        Ok(Some(Record { kind, misc, body }))
+        Ok(Some((kind, misc)))
     }
 
     /// The next piece of the trace that follows an `AUXTRACE` record, or `None` after the last.

@@ -129,6 +129,8 @@ pub struct LogWriter {
 impl LogWriter {
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut file = BufWriter::with_capacity(64 << 10, create(path)?);
+        // The lock tells a log that is being written from one that was abandoned.
+        let _ = file.get_ref().try_lock();
         file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         Ok(Self { file, encoded: Vec::new() })
     }

@@ -86,7 +86,8 @@ impl Meter {
         let parts = energy.interval.as_nanos().div_ceil(LONGEST_SLOT.as_nanos());
         let slot_length = energy.interval / parts.try_into().unwrap_or(1);
         let ledger = Ledger::open(energy, start, tsc_khz).in_field("out")?;
-        let names = Arc::<Mutex<Names>>::default();
+        let is_booting = target.agent.command().is_some_and(|command| !command.has_started());
+        let names = Arc::new(Mutex::new(Names::new(is_booting)));
         let listener = names.clone();
         target
             .agent

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use guest_processes::{Event, Paging, Timeline, Update};
+use guest_processes::{Event, Paging, Timeline, Update, host_time};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 const MAX_REMEMBERED: usize = 4096;
@@ -42,15 +42,26 @@ pub struct Names {
     /// Each address space's latest owner.
     owners: HashMap<u64, Consumer>,
     has_isolation: bool,
+    /// What ran before this time, and has no other name, is the boot of a command's guest.
+    boot_ends: u64,
 }
 
 impl Names {
+    /// `is_booting` says that the guest has an agent, which has yet to start.
+    pub fn new(is_booting: bool) -> Self {
+        Self { boot_ends: if is_booting { u64::MAX } else { 0 }, ..Self::default() }
+    }
+
     pub fn hear(&mut self, update: &Update) {
         match update {
             Update::Event(_, Event::Mapped { .. }) => {}
             Update::Event(time, event) => self.timeline.apply(*time, event.clone()),
-            Update::Clocks(clocks) => self.known_until = clocks.host,
-            Update::Lost(_) | Update::KernelSymbols(_) | Update::Failed(_) => {}
+            Update::Clocks(clocks) => {
+                self.known_until = clocks.host;
+                self.boot_ends = self.boot_ends.min(clocks.host);
+            }
+            Update::Failed(_) => self.boot_ends = self.boot_ends.min(host_time()),
+            Update::Lost(_) | Update::KernelSymbols(_) | Update::JitSymbols(..) => {}
         }
     }
 
@@ -68,6 +79,10 @@ impl Names {
         const TRUSTED_BEYOND_THE_AGENT: u64 = 1_000_000_000;
         let is_known = time <= self.known_until;
         let Some(process) = self.timeline.running(vcpu, time).filter(|_| is_known) else {
+            // The agent cannot tell who runs on a vCPU before its first context switch there.
+            if time < self.boot_ends || is_known && self.boot_ends > 0 {
+                return Consumer::Process { serial: 0, pid: 0, name: "[boot]".into() };
+            }
             let is_recent = time.saturating_sub(self.known_until) < TRUSTED_BEYOND_THE_AGENT;
             let owner = self.owners.get(&address_space).filter(|_| is_recent);
             return owner.cloned().unwrap_or(Consumer::AddressSpace(address_space));

@@ -1,14 +1,16 @@
 //! Writes a profile's folder, for several threads.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use guest_processes::{Update, executable_mappings, host_time};
+use perf_data::Recording;
 
 use crate::Error;
-use crate::format::{self, LogWriter, Record, Setting};
+use crate::format::{self, LogReader, LogWriter, Record, Setting};
+use crate::report::MappedFile;
 
 /// Of all that the guest's agent sends, so that a guest cannot fill the host's disk.
 const MAX_GUEST_BYTES: usize = 512 << 20;
@@ -29,18 +31,70 @@ pub struct Recorder {
     files: Mutex<Files>,
 }
 
+/// Whether a folder holds samples, or is about to. What a failed start leaves does not count.
+fn is_taken(folder: &Path) -> bool {
+    let path = folder.join(format::SAMPLES);
+    let Ok(file) = format::open(&path) else { return fs::symlink_metadata(path).is_ok() };
+    let has_samples = match LogReader::<Record>::open(&path) {
+        Ok(mut records) => records.any(|record| matches!(record, Record::Sample(_))),
+        Err(_) => file.metadata().is_ok_and(|file| file.len() > 0),
+    };
+    let mut others = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_adopted = |path: &Path| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"guest-"))
+    };
+    has_samples
+        || matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+        || others.any(|path| is_adopted(&path) && Recording::find(&path).is_some())
+}
+
+fn remove_files(folder: &Path) {
+    for name in [format::PROCESSES, format::HOST_SYMBOLS, format::GUEST_SYMBOLS, format::SAMPLES] {
+        // What cannot be removed cannot be created either, and that is reported.
+        let _ = fs::remove_file(folder.join(name));
+    }
+}
+
+fn copy_recording(path: &Path, recording: &Recording, copy: &Path) -> io::Result<()> {
+    let copy_file = |from: &Path, to: &Path| {
+        // As a plain reader, so that it takes no system calls beyond reading and writing.
+        io::copy(&mut (&mut format::open(from)? as &mut dyn io::Read), &mut format::create(to)?)
+            .map(drop)
+    };
+    if !path.is_dir() {
+        return copy_file(path, copy);
+    }
+    fs::create_dir(copy)?;
+    recording
+        .files()
+        .iter()
+        .try_for_each(|file| copy_file(file, &copy.join(file.file_name().unwrap_or_default())))
+}
+
 impl Recorder {
     /// With `awaits_agent`, the profile begins once the guest's agent has described the guest.
     pub fn create(folder: &Path, mut setting: Setting, awaits_agent: bool) -> Result<Self, Error> {
         setting.vmm_mappings = executable_mappings("self");
         for mapping in &mut setting.vmm_mappings {
-            let id = blazesym::helper::read_elf_build_id(&mapping.path);
-            mapping.build_id = id.ok().flatten().unwrap_or_default().into();
+            let file = MappedFile::open(mapping.path.clone());
+            mapping.build_id =
+                file.as_ref().and_then(MappedFile::build_id).unwrap_or_default().into();
         }
+        let action = format!("record a profile in {folder:?}");
+        if is_taken(folder) {
+            return Err(Error::new(
+                action,
+                "it holds one already",
+                "another folder, or remove that one",
+            ));
+        }
+        remove_files(folder);
         let create = || -> io::Result<Files> {
-            fs::create_dir_all(folder)?;
+            // This drops a dot at the end, which `create_dir_all` cannot take.
+            fs::create_dir_all(folder.components().as_path())?;
             let mut samples = LogWriter::create(&folder.join(format::SAMPLES))?;
             samples.append(&Record::Setting(setting.into()))?;
+            samples.flush()?;
             // A report does without them if they cannot be read.
             let host_symbols = fs::read("/proc/kallsyms").unwrap_or_default();
             format::create(&folder.join(format::HOST_SYMBOLS))?.write_all(&host_symbols)?;
@@ -54,12 +108,11 @@ impl Recorder {
             })
         };
         let files = create().map_err(|error| {
-            let action = format!("record a profile in {folder:?}");
-            if error.kind() == ErrorKind::AlreadyExists && folder.is_dir() {
-                Error::new(action, "it holds one already", "another folder, or remove that one")
-            } else {
-                Error::new(action, error, "a folder that you can write to")
+            // Another VMM may have been quicker.
+            if error.kind() != ErrorKind::AlreadyExists {
+                remove_files(folder);
             }
+            Error::new(action, error, "a folder that you can write to")
         })?;
         Ok(Self { folder: folder.into(), files: files.into() })
     }
@@ -109,16 +162,14 @@ impl Recorder {
         });
     }
 
-    /// Keeps a copy of a file, if it is a recording of perf's.
+    /// Keeps a copy of a file or a folder, if it is a recording of perf's.
     pub fn adopt(&self, path: &Path, index: usize) {
         self.write(|_| {
-            let Some(mut recording) = crate::report::open_perf_data(path) else { return Ok(()) };
+            let Some(recording) = Recording::find(path) else { return Ok(()) };
             if fs::canonicalize(path)?.parent() == Some(&fs::canonicalize(&self.folder)?) {
                 return Ok(());
             }
-            let mut copy = format::create(&self.folder.join(format!("guest-{index}.perf.data")))?;
-            // As a plain reader, so that it takes no system calls beyond reading and writing.
-            io::copy(&mut (&mut recording as &mut dyn io::Read), &mut copy).map(drop)
+            copy_recording(path, &recording, &self.folder.join(format!("guest-{index}.perf.data")))
         });
     }
 

@@ -50,7 +50,7 @@ fn refusal(error: io::Error) -> Error {
         ErrorKind::PermissionDenied => {
             "sudo sysctl kernel.perf_event_paranoid=1 kernel.kptr_restrict=0, and a higher `ulimit -l`"
         }
-        _ => "a kernel with perf events, and a higher `ulimit -n`",
+        _ => "a kernel with perf events",
     };
     Error::new("sample the VMM's threads", error, remedy)
 }

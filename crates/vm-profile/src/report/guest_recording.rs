@@ -1,40 +1,37 @@
 //! Merges what the guest's own `perf record` sampled.
 
 use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use guest_processes::{Clocks, Event, Processes};
-use linux_perf_event_reader::{
-    AttrFlags, ClockId, CpuMode, EventRecord, HardwareEventId, PerfClock, PerfEventAttr,
-    PerfEventType, RecordType, SampleRecord, SamplingPolicy, SoftwareCounterType,
-};
+use guest_processes::{Clocks, Event, Mapping, Processes};
+use perf_data::{Header, Record, Recording, Sample, Timed, kind};
 
-use super::perf_data::{self, Events};
-use super::symbols::Symbols;
+use super::measure::Measure;
+use super::symbols::{Landmark, Symbols};
 use super::tally::Tally;
 use crate::Error;
 use crate::format::Layer;
 
-/// Words from here on mark the parts of a call chain.
-const FIRST_CONTEXT: u64 = 4095_u64.wrapping_neg();
-const KILOHERTZ_OF_NANOSECONDS: u32 = 1_000_000;
+/// The name of the kernel's mapping, which that of the symbol at its offset follows.
+const KERNEL: &str = "[kernel.kallsyms]";
 
-/// The rate of an event that measures time, in the kilohertz of a TSC.
-fn rate_of(event: &PerfEventAttr, tsc_khz: u32) -> Option<u32> {
-    use {HardwareEventId::*, SoftwareCounterType::*};
-    match event.type_ {
-        PerfEventType::Hardware(CpuCycles | RefCpuCycles, _) => Some(tsc_khz.max(1)),
-        PerfEventType::Software(CpuClock | TaskClock) => Some(KILOHERTZ_OF_NANOSECONDS),
-        _ => None,
-    }
+/// What a recording has covered.
+pub enum Coverage {
+    /// The host's times of its first and last records.
+    Times(RangeInclusive<u64>),
+    /// It measures time, by a clock that cannot be put on the host's.
+    SomeTime,
+    /// It counts this event, which cannot be added to the host's cycles.
+    Events(String),
 }
 
-fn on_hosts_clock(time: u64, clock: PerfClock, readings: &[Clocks]) -> Option<u64> {
+fn on_hosts_clock(time: u64, clock: Option<i32>, readings: &[Clocks]) -> Option<u64> {
     let guests: fn(&Clocks) -> u64 = match clock {
-        PerfClock::Default => |clocks| clocks.perf,
-        PerfClock::ClockId(ClockId::Monotonic) => |clocks| clocks.monotonic,
-        PerfClock::ClockId(ClockId::MonotonicRaw) => |clocks| clocks.monotonic_raw,
-        PerfClock::ClockId(_) => return None,
+        None => |clocks| clocks.perf,
+        Some(libc::CLOCK_MONOTONIC) => |clocks| clocks.monotonic,
+        Some(libc::CLOCK_MONOTONIC_RAW) => |clocks| clocks.monotonic_raw,
+        Some(_) => return None,
     };
     let next = readings
         .partition_point(|clocks| guests(clocks) < time)
@@ -42,100 +39,179 @@ fn on_hosts_clock(time: u64, clock: PerfClock, readings: &[Clocks]) -> Option<u6
     Some(Clocks::convert(time, [readings[next.saturating_sub(1)], readings[next]], guests))
 }
 
-/// The addresses in the kernel and in user mode, from the innermost.
-fn addresses(sample: &SampleRecord) -> (Vec<u64>, Vec<u64>) {
-    let chain = sample
-        .callchain
-        .iter()
-        .flat_map(|chain| (0..chain.len()).filter_map(|index| chain.get(index)));
-    let mut all: Vec<_> = chain.filter(|&word| word < FIRST_CONTEXT).collect();
-    if all.is_empty() {
-        all.extend(sample.ip);
-    }
-    let in_kernel = |address: &&u64| sample.cpu_mode != CpuMode::User && address.cast_signed() < 0;
-    let user = all.split_off(all.iter().take_while(in_kernel).count());
-    (all, user)
+fn is_kernels(address: u64) -> bool {
+    address.cast_signed() < 0
 }
 
-/// Returns the host's times of its first and last records, or all time if they cannot be told.
+struct Merger<'a> {
+    path: &'a Path,
+    tsc_khz: u32,
+    symbols: &'a mut Symbols,
+    tally: &'a mut Tally,
+    processes: Processes,
+    measure: Option<Measure>,
+    times: Option<(u64, u64)>,
+    /// Perf ends with a total of its own, which has what the other records miss.
+    lost_records: u64,
+    lost_total: u64,
+    samples: u64,
+    has_trace: bool,
+}
+
 pub fn merge(
     path: &Path,
     tsc_khz: u32,
     clocks: &[Clocks],
     symbols: &mut Symbols,
     tally: &mut Tally,
-) -> Result<RangeInclusive<u64>, Error> {
-    const AGAIN: &str = "a file from `perf record -e cycles` in the guest, without -z";
-    let refuse =
-        |cause: &dyn std::fmt::Display| Error::new(format!("merge {path:?}"), cause, AGAIN);
-    let file = perf_data::open(path).ok_or_else(|| refuse(&"it is not a perf.data"))?;
-    // Only the first event that measures time is used, as a second would count the same time again.
-    let timing_event = |events: &Events| {
-        events
-            .attrs
-            .iter()
-            .enumerate()
-            .find_map(|(index, event)| Some((index, *event, rate_of(event, tsc_khz)?)))
+) -> Result<Coverage, Error> {
+    const AGAIN: &str = "a file or a folder from `perf record`";
+    let action = format!("read {path:?}");
+    let recording =
+        Recording::find(path).ok_or_else(|| Error::new(&action, "it is not a perf.data", AGAIN))?;
+    let (processes, measure, times, lost_records, lost_total, samples, has_trace) =
+        Default::default();
+    let mut merger = Merger {
+        path,
+        tsc_khz,
+        symbols,
+        tally,
+        processes,
+        measure,
+        times,
+        lost_records,
+        lost_total,
+        samples,
+        has_trace,
     };
+    let mut header = Header::default();
+    let damage = (recording.read(&mut header, |header, timed| merger.add(header, timed)))
+        .map_err(Error::of(&action, AGAIN))?;
 
-    let (mut processes, mut times, mut chosen) = (Processes::default(), None::<(u64, u64)>, None);
-    // Perf ends with a total of its own, which has what the other records miss.
-    let (mut lost_records, mut lost_total) = (0_u64, 0_u64);
-    let read = perf_data::read(&file, |events, attr_index, record| {
-        let Some((index, event, rate)) = chosen.get_or_insert_with(|| timing_event(events)) else {
+    let Merger { times, lost_records, lost_total, samples, has_trace, .. } = merger;
+    symbols.forget_recording();
+    if has_trace && samples == 0 {
+        return Err(Error::new(
+            action,
+            "it holds a hardware trace, and no samples",
+            "vmm-passthrough trace",
+        ));
+    }
+    let measure = Measure::choose(&header, tsc_khz)
+        .ok_or_else(|| Error::new(action, "it samples no event", AGAIN))?;
+    let (shown, left_out) = (header.name_of(measure.first_event()), measure.left_out(&header));
+    tally.lost = tally.lost.saturating_add(lost_records.max(lost_total));
+    let warnings = [
+        damage.map(|how| format!("is truncated or damaged, and this shows what is whole: {how}")),
+        (samples == 0)
+            .then(|| format!("has no samples of {shown}; run for longer, or sample more often")),
+        (!left_out.is_empty()).then(|| {
+            format!("has other events than {shown}, which are left out: {}", left_out.join(", "))
+        }),
+        measure.is_partial(&header).then(|| {
+            "leaves out the guest's kernel or its user mode; record with neither :u nor :k".into()
+        }),
+    ];
+    warnings.into_iter().flatten().for_each(|warning| tally.warn(format!("{path:?} {warning}")));
+
+    let convert = |time| on_hosts_clock(time, header.events[measure.first_event()].clock, clocks);
+    Ok(match times.and_then(|(first, last)| Some(convert(first)?..=convert(last)?)) {
+        _ if !measure.is_time() => Coverage::Events(shown),
+        Some(times) => Coverage::Times(times),
+        None => Coverage::SomeTime,
+    })
+}
+
+impl Merger<'_> {
+    fn add(&mut self, header: &Header, Timed { record, event, time }: Timed) {
+        // Every record counts here, as a guest that mostly waits for the host has few samples.
+        if let Some(time) = time {
+            self.times = Some(
+                self.times.map_or((time, time), |(first, last)| (first.min(time), last.max(time))),
+            );
+        }
+        let body = record.body;
+        match record.kind {
+            kind::SAMPLE => match Sample::parse(&header.events[event], body) {
+                Some(sample) => self.add_sample(header, event, &sample),
+                None => self.tally.warn(format!("{:?} has samples that cannot be read", self.path)),
+            },
+            kind::LOST => self.lost_records = self.lost_records.saturating_add(body.u64(8)),
+            kind::LOST_SAMPLES => self.lost_total = self.lost_total.saturating_add(body.u64(0)),
+            kind::THROTTLE => {
+                self.tally.warn("the guest's kernel held samples back; sample less often there")
+            }
+            kind::CALLCHAIN_DEFERRED => self
+                .tally
+                .warn("callers in user mode are missing; record with --call-graph fp,no-defer"),
+            kind::KSYMBOL => {
+                let name = String::from_utf8_lossy(body.string(16));
+                self.symbols.kernels.generated.add(body.u64(0), body.u32(8).into(), &name);
+            }
+            kind::AUXTRACE => self.has_trace = true,
+            _ => self.follow_processes(header, &record),
+        }
+    }
+
+    fn follow_processes(&mut self, header: &Header, record: &Record) {
+        let Some(mut event) = Event::from_perf(record) else { return };
+        if let Event::Mapped { mapping: Mapping { path, file_offset, build_id, .. }, .. } =
+            &mut event
+        {
+            let landmark = path.to_str().and_then(|path| path.strip_prefix(KERNEL));
+            if build_id.is_empty() {
+                let name = landmark.map_or(path.as_os_str().as_bytes(), |_| KERNEL.as_bytes());
+                *build_id = header.build_ids.get(name).cloned().unwrap_or_default();
+            }
+            // A user who may not know the kernel's addresses is given zero.
+            if let Some(name) = landmark.filter(|_| *file_offset != 0) {
+                let landmark =
+                    Landmark { recording: self.path, name, address: *file_offset, build_id };
+                return self.symbols.kernels.use_for_recording(landmark);
+            }
+        }
+        self.processes.apply(event);
+    }
+
+    fn add_sample(&mut self, header: &Header, event: usize, sample: &Sample) {
+        if self.measure.is_none() {
+            self.measure = Measure::choose(header, self.tsc_khz);
+        }
+        let Some(weight @ 1..) =
+            self.measure.as_mut().map(|measure| measure.weigh(header, event, sample))
+        else {
             return;
         };
-        let fixed_period = if let SamplingPolicy::Period(period) = event.sampling_policy {
-            period.get()
-        } else {
-            0
-        };
-        // Every record counts here, as a guest that mostly waits for the host has few samples. Perf
-        // makes some records up, and those have no time.
-        if let Some(time) = record.timestamp().filter(|&time| time != 0) {
-            times =
-                Some(times.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
+        let process = self.processes.get(sample.pid);
+        let mut addresses = Vec::from_iter(sample.chain());
+        // A precise event knows better than the chain where it struck, and a chain may lack a part.
+        match (sample.ip, addresses.first_mut()) {
+            (Some(ip), Some(first)) if is_kernels(ip) == is_kernels(*first) => *first = ip,
+            (Some(ip), Some(_)) if !is_kernels(ip) => addresses = vec![ip],
+            (Some(ip), _) => addresses.insert(0, ip),
+            (None, _) => {}
         }
-        match record.parse() {
-            Ok(EventRecord::Sample(sample)) if attr_index == *index => {
-                let process = processes.get(sample.pid.unwrap_or(0).cast_unsigned());
-                let ((kernel, user), mut frames) = (addresses(&sample), Vec::new());
-                symbols.append(&mut frames, tally, (Layer::GuestUser, Some(&process)), &user);
-                symbols.append(&mut frames, tally, (Layer::GuestKernel, None), &kernel);
-                let cycles = u128::from(sample.period.unwrap_or(fixed_period))
-                    * u128::from(tsc_khz)
-                    / u128::from(*rate);
-                tally.add(symbols.label(&process), frames, cycles.try_into().unwrap_or(u64::MAX));
-            }
-            Ok(EventRecord::Lost(lost)) => lost_records = lost_records.saturating_add(lost.count),
-            Ok(EventRecord::Raw(raw)) if raw.record_type == RecordType::LOST_SAMPLES => {
-                let count =
-                    raw.data.as_slice().first_chunk().map_or(0, |&count| u64::from_le_bytes(count));
-                lost_total = lost_total.saturating_add(count);
-            }
-            Ok(EventRecord::Throttle(_)) => {
-                tally.warn("the guest's kernel held samples back; sample less often there")
-            }
-            _ => drop(Event::from_perf(&record).map(|event| processes.apply(event))),
+        let in_kernel = addresses.iter().take_while(|&&address| is_kernels(address)).count();
+        if let Some(stack) = sample.user_stack {
+            let precise = addresses.drain(in_kernel..).next();
+            self.symbols.unwind(&mut addresses, &process, stack);
+            addresses
+                .get_mut(in_kernel)
+                .zip(precise)
+                .into_iter()
+                .for_each(|(first, ip)| *first = ip);
+        } else if let Some([_, callee]) = sample.calls().next() {
+            addresses.push(callee);
+            addresses.truncate(in_kernel + 1);
+            // These are the calls themselves, where other callers are the instructions after them.
+            addresses.extend(sample.calls().map(|[call, _]| call.wrapping_add(1)));
         }
-    });
-    let (events, is_truncated) = read.map_err(|error| refuse(&error))?;
-    let (_, event, _) =
-        timing_event(&events).ok_or_else(|| refuse(&"it samples neither cycles nor a clock"))?;
-    if event.flags.intersects(AttrFlags::EXCLUDE_KERNEL | AttrFlags::EXCLUDE_USER) {
-        tally.warn(format!(
-            "{path:?} leaves out the guest's kernel or its user mode; record with neither :u nor :k"
-        ));
+
+        let ((kernel, user), mut frames) =
+            (addresses.split_at(in_kernel), Vec::with_capacity(addresses.len()));
+        self.symbols.append(&mut frames, self.tally, (Layer::GuestUser, Some(&process)), user);
+        self.symbols.append(&mut frames, self.tally, (Layer::GuestKernel, None), kernel);
+        self.tally.add(self.symbols.label(&process), frames, weight);
+        self.samples += 1;
     }
-    tally.lost = tally.lost.saturating_add(lost_records.max(lost_total));
-    if is_truncated {
-        tally.warn(format!("{path:?} is truncated; this shows what is whole"));
-    }
-    let convert = |time| on_hosts_clock(time, event.clock, clocks);
-    Ok(times.and_then(|(first, last)| Some(convert(first)?..=convert(last)?)).unwrap_or_else(|| {
-        tally.warn(format!(
-            "{path:?} cannot be put on the host's clock, so all of the host's samples count; that takes the agent, and perf's default clock"
-        ));
-        0..=u64::MAX
-    }))
 }

@@ -8,15 +8,19 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use guest_processes::{Clocks, Process, Timeline, Update};
+use perf_data::Recording;
 
-use super::symbols::Symbols;
+use super::guest_recording::Coverage;
+use super::symbols::{Kernels, Symbols};
 use super::tally::{Tally, Vm, plain};
-use super::{SymbolSources, guest_recording, perf_data};
+use super::{SymbolSources, guest_recording};
 use crate::Error;
 use crate::format::{self, ExitReason, Layer, LogReader, Record, Sample, Setting, Source};
 
 const NO_AGENT: &str =
     "processes show by address space, with no symbols; run `vmm-passthrough agent` in the guest";
+
+const NO_TIME: RangeInclusive<u64> = u64::MAX..=u64::MAX;
 
 struct Reader {
     setting: Setting,
@@ -37,7 +41,7 @@ fn recordings_in(folder: &Path) -> Vec<PathBuf> {
     // Perf keeps the last recording under this name.
     let is_current = |path: &PathBuf| path.extension().is_none_or(|extension| extension != "old");
     let mut found: Vec<_> =
-        files.filter(is_current).filter(|path| perf_data::open(path).is_some()).collect();
+        files.filter(is_current).filter(|path| Recording::find(path).is_some()).collect();
     found.sort();
     found
 }
@@ -63,18 +67,28 @@ pub fn read(
             if let Record::SyscallEntry(entry) = record { Some(entry) } else { None }
         })
     };
+    let kernels =
+        Kernels::new(Some(folder), &setting, sources.guest_kernel.as_deref(), syscall_entry)?;
+    let (mut symbols, mut clocks) =
+        (Symbols::new(kernels, &setting, sources.guest_root.as_deref()), Vec::new());
+    let recordings = if recordings.is_empty() { recordings_in(folder) } else { recordings.into() };
+    // A JIT compiler may write a name down long after its code first ran.
+    for update in open_updates(folder).into_iter().flatten() {
+        match update {
+            Update::Clocks(reading) if !recordings.is_empty() => clocks.push(reading),
+            Update::JitSymbols(pid, lines) => symbols.guest.add_jit_symbols(pid, &lines),
+            _ => {}
+        }
+    }
     let mut reader = Reader {
-        symbols: Symbols::new(folder, &setting, sources, syscall_entry)?,
+        symbols,
         setting: *setting,
         updates: open_updates(folder).map(Iterator::peekable),
         timeline: Timeline::default(),
         tally: Tally::default(),
         delegated: Vec::new(),
     };
-    reader.merge_guest(
-        folder,
-        if recordings.is_empty() { recordings_in(folder) } else { recordings.into() },
-    )?;
+    reader.merge_guest(recordings, &clocks)?;
     reader.merge_host(records);
     let method = reader.describe_method();
     Ok(reader.tally.into_vm(name, method))
@@ -91,7 +105,7 @@ impl Reader {
         }
     }
 
-    fn merge_guest(&mut self, folder: &Path, recordings: Vec<PathBuf>) -> Result<(), Error> {
+    fn merge_guest(&mut self, recordings: Vec<PathBuf>, clocks: &[Clocks]) -> Result<(), Error> {
         if recordings.is_empty() {
             if self.setting.is_fully_delegated {
                 self.tally
@@ -99,12 +113,30 @@ impl Reader {
             }
             return Ok(());
         }
-        let clocks = |update| if let Update::Clocks(clocks) = update { Some(clocks) } else { None };
-        let clocks: Vec<Clocks> =
-            open_updates(folder).into_iter().flatten().filter_map(clocks).collect();
         for path in recordings {
             let Self { setting, symbols, tally, .. } = self;
-            let times = guest_recording::merge(&path, setting.tsc_khz, &clocks, symbols, tally)?;
+            let times = match guest_recording::merge(
+                &path,
+                setting.tsc_khz,
+                clocks,
+                symbols,
+                tally,
+            )? {
+                Coverage::Times(times) => times,
+                Coverage::SomeTime => {
+                    tally.warn(format!(
+                        "{path:?} cannot be put on the host's clock, so all of the host's samples count; that takes the agent, and perf's default clock"
+                    ));
+                    0..=u64::MAX
+                }
+                Coverage::Events(name) => {
+                    tally.warn(format!(
+                        "{path:?} counts {name} and not time, so its figures are of those and the host's samples are left out; record cycles to see both"
+                    ));
+                    self.delegated.push(NO_TIME);
+                    continue;
+                }
+            };
             if self
                 .delegated
                 .iter()
@@ -115,7 +147,6 @@ impl Reader {
                 ));
             }
             self.delegated.push(times);
-            self.symbols.forget_processes();
         }
         if self.setting.has_domain_scope {
             self.tally
@@ -172,7 +203,7 @@ impl Reader {
                 Update::Failed(cause) => {
                     self.tally.warn(format!("the guest's agent failed: {cause}"))
                 }
-                Update::Clocks(_) | Update::KernelSymbols(_) => {}
+                Update::Clocks(_) | Update::KernelSymbols(_) | Update::JitSymbols(..) => {}
             }
         }
         self.timeline.running(vcpu, time).cloned()

@@ -3,7 +3,7 @@
 mod flame_graph;
 mod guest_recording;
 mod host_recording;
-mod perf_data;
+mod measure;
 mod symbols;
 mod table;
 mod tally;
@@ -11,10 +11,14 @@ mod tally;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::perf_data::open as open_perf_data;
-use self::tally::Vm;
+use perf_data::Recording;
+
+use self::guest_recording::Coverage;
+pub(crate) use self::symbols::MappedFile;
+use self::symbols::{Kernels, Symbols};
+use self::tally::{Tally, Vm, plain};
 use crate::Error;
-use crate::format::Layer;
+use crate::format::{Layer, Setting};
 
 /// Where a guest's symbols are, beyond what its profile says.
 #[derive(Clone, Debug, Default)]
@@ -54,14 +58,33 @@ impl Layer {
     }
 }
 
+/// With no profile to give the rate of the TSC, a nanosecond counts as a cycle.
+fn read_alone(name: &str, path: &Path, sources: &SymbolSources) -> Result<Vm, Error> {
+    let setting = Setting { tsc_khz: 1_000_000, has_hosts_files: true, ..Setting::default() };
+    let kernels = Kernels::new(None, &setting, sources.guest_kernel.as_deref(), || None)?;
+    let (mut symbols, mut tally) =
+        (Symbols::new(kernels, &setting, sources.guest_root.as_deref()), Tally::default());
+    let method = match guest_recording::merge(path, setting.tsc_khz, &[], &mut symbols, &mut tally)?
+    {
+        Coverage::Events(name) => format!("perf, by {}", plain(&name)),
+        Coverage::Times(_) | Coverage::SomeTime => "perf".into(),
+    };
+    Ok(tally.into_vm(name, method))
+}
+
 impl Report {
     /// Reads profiles' folders. One may be followed by `perf.data` files that were recorded in its
-    /// guest, which then stand in for any in the folder.
+    /// guest, which then stand in for any in the folder. Before the first folder, each stands alone.
     pub fn read(paths: &[impl AsRef<Path>], sources: &SymbolSources) -> Result<Self, Error> {
         let mut profiles = Vec::<(&Path, Vec<PathBuf>)>::new();
         for path in paths.iter().map(AsRef::as_ref) {
             match profiles.last_mut() {
-                Some((_, recordings)) if path.is_file() => recordings.push(path.into()),
+                Some((folder, recordings))
+                    if Recording::find(folder).is_none()
+                        && (path.is_file() || Recording::find(path).is_some()) =>
+                {
+                    recordings.push(path.into())
+                }
                 _ => profiles.push((path, Vec::new())),
             }
         }
@@ -71,7 +94,11 @@ impl Report {
                 profiles.iter().filter(|(other, _)| other.file_name() == folder.file_name());
             let name =
                 folder.file_name().filter(|_| namesakes.count() == 1).unwrap_or(folder.as_os_str());
-            vms.push(host_recording::read(&name.to_string_lossy(), folder, recordings, sources)?);
+            let name = name.to_string_lossy();
+            vms.push(match Recording::find(folder) {
+                Some(_) => read_alone(&name, folder, sources)?,
+                None => host_recording::read(&name, folder, recordings, sources)?,
+            });
         }
         Ok(Self { vms })
     }
@@ -90,7 +117,12 @@ impl Report {
             for stack in &vm.stacks {
                 write!(out, "{};{}", vm.name, stack.process)?;
                 for frame in &stack.frames {
-                    write!(out, ";{}{}", frame.name, frame.layer.suffix())?;
+                    write!(
+                        out,
+                        ";{}{}",
+                        frame.name,
+                        if frame.is_inlined { "_[i]" } else { frame.layer.suffix() }
+                    )?;
                 }
                 writeln!(out, " {}", stack.cycles)?;
             }

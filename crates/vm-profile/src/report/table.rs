@@ -56,7 +56,9 @@ impl Report {
         for (vm, stack) in
             self.vms.iter().flat_map(|vm| vm.stacks.iter().map(move |stack| (vm, stack)))
         {
-            if let Some(key) = stack.frames.last().and_then(|innermost| key(vm, stack, innermost)) {
+            if let Some(key) =
+                stack.functions().next_back().and_then(|innermost| key(vm, stack, innermost))
+            {
                 *rows.entry(key).or_default() += stack.cycles;
             }
         }
@@ -111,8 +113,7 @@ impl Report {
             &["share", "layer", "VM", "process", "guest function"],
             self.add_up(|vm, stack, innermost| {
                 let cause = stack
-                    .frames
-                    .iter()
+                    .functions()
                     .rfind(|frame| is_guests(frame))
                     .filter(|_| !is_guests(innermost))?;
                 Some(vec![innermost.layer.name(), &vm.name, &stack.process, &cause.name])

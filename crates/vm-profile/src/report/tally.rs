@@ -1,11 +1,16 @@
 //! One VM's totals.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+
+use foldhash::HashMap;
 
 use crate::format::Layer;
 
-const MAX_NAME: usize = 300;
+/// The names of templates in C++ and Rust are long.
+const MAX_NAME: usize = 4096;
+/// A guest can cause any number of different warnings.
+const MAX_WARNINGS: usize = 40;
 
 /// Text from a guest, made safe for a terminal, a folded stack and XML alike.
 pub fn plain(text: &str) -> Rc<str> {
@@ -26,6 +31,7 @@ pub fn plain(text: &str) -> Rc<str> {
 pub struct Frame {
     pub layer: Layer,
     pub name: Rc<str>,
+    pub is_inlined: bool,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +40,13 @@ pub struct Stack {
     /// From the outermost. There is at least one.
     pub frames: Vec<Frame>,
     pub cycles: u128,
+}
+
+impl Stack {
+    /// The frames that have code of their own.
+    pub fn functions(&self) -> impl DoubleEndedIterator<Item = &Frame> {
+        self.frames.iter().filter(|frame| !frame.is_inlined)
+    }
 }
 
 pub struct Vm {
@@ -65,11 +78,13 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn frame(&mut self, layer: Layer, name: &str) -> FrameId {
-        *self.ids.entry(Frame { layer, name: plain(name) }).or_insert_with_key(|frame| {
-            self.frames.push(frame.clone());
-            FrameId((self.frames.len() - 1).try_into().expect("memory would have run out"))
-        })
+    pub fn frame(&mut self, layer: Layer, name: &str, is_inlined: bool) -> FrameId {
+        *self.ids.entry(Frame { layer, name: plain(name), is_inlined }).or_insert_with_key(
+            |frame| {
+                self.frames.push(frame.clone());
+                FrameId((self.frames.len() - 1).try_into().expect("memory would have run out"))
+            },
+        )
     }
 
     pub fn name_of(&self, frame: FrameId) -> Rc<str> {
@@ -86,16 +101,29 @@ impl Tally {
         }
     }
 
-    /// A guest can cause any number of different ones.
+    /// These may be many, and must leave room for the others.
+    pub fn warn_of_file(&mut self, warning: impl AsRef<str>) {
+        if self.warnings.len() < MAX_WARNINGS / 2 {
+            self.warn(warning);
+        } else {
+            self.warn("more files lack symbols than are named here");
+        }
+    }
+
     pub fn warn(&mut self, warning: impl AsRef<str>) {
-        const MAX_WARNINGS: usize = 20;
         if self.warnings.len() < MAX_WARNINGS {
             let parts: Vec<_> = warning.as_ref().split(';').map(plain).collect();
             self.warnings.insert(parts.join(";"));
         }
     }
 
-    pub fn into_vm(self, name: &str, method: String) -> Vm {
+    pub fn into_vm(mut self, name: &str, method: String) -> Vm {
+        if self.lost > 0 {
+            self.warn(format!("{} samples were lost; sample less often", self.lost));
+        }
+        if self.samples == 0 {
+            self.warn("there are no samples");
+        }
         let Self { frames, stacks, exits, samples, lost, warnings, .. } = self;
         let stack = |((process, ids), cycles): ((Rc<str>, Vec<FrameId>), u128)| {
             let frames = ids.into_iter().map(|id| frames[id.0 as usize].clone()).collect();

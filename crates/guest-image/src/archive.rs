@@ -5,8 +5,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cpio::newc::{self, Builder, ModeFileType};
-
 use crate::tree::{Content, Entry};
 use crate::{Error, Image};
 
@@ -51,40 +49,53 @@ impl Image {
         for ((path, entry), inode) in self.entries.iter().zip(1..) {
             write_record(&mut output, path, entry, inode, &mut buffer)?;
         }
-        newc::trailer(output).map(drop).map_err(Error::Write)
+        write_header(&mut output, TRAILER_NAME.as_bytes(), [0; 4]).map_err(Error::Write)
     }
 }
 
+fn pad(output: &mut impl Write, length: u64) -> io::Result<()> {
+    io::copy(&mut io::repeat(0).take(length.next_multiple_of(4) - length), output).map(drop)
+}
+
+/// See `Documentation/driver-api/early-userspace/buffer-format.rst`. The cpio crate would do, but
+/// it takes only names that are UTF-8.
+fn write_header(
+    output: &mut impl Write,
+    name: &[u8],
+    [inode, mode, modified, size]: [u32; 4],
+) -> io::Result<()> {
+    let name_size = u32::try_from(name.len() + 1).map_err(io::Error::other)?;
+    let fields = [inode, mode, 0, 0, 1, modified, size, 0, 0, 0, 0, name_size, 0];
+    let fields = fields.map(|field| format!("{field:08x}")).concat();
+    output.write_all(&[b"070701", fields.as_bytes(), name, b"\0"].concat())?;
+    pad(output, HEADER_SIZE + u64::from(name_size))
+}
+
 fn write_record(
-    output: impl Write,
+    output: &mut impl Write,
     path: &Path,
     entry: &Entry,
     inode: u32,
     buffer: &mut [u8],
 ) -> Result<(), Error> {
-    let name = path.to_str().ok_or_else(|| Error::unsupported(path, "its name is not UTF-8"))?;
     let size = u32::try_from(entry.content.size())
         .map_err(|_| Error::unsupported(path, "it is 4 GiB or more"))?;
     let file_type = match entry.content {
-        Content::Directory => ModeFileType::Directory,
-        Content::Link(_) => ModeFileType::Symlink,
-        Content::HostFile { .. } | Content::Bytes(_) => ModeFileType::Regular,
+        Content::Directory => 0o04_0000,
+        Content::Link(_) => 0o12_0000,
+        Content::HostFile { .. } | Content::Bytes(_) => 0o10_0000,
     };
-    let mut record = Builder::new(name)
-        .ino(inode)
-        .mode(entry.permissions)
-        .set_mode_file_type(file_type)
-        .mtime(entry.modified)
-        .write(output, size);
+    let fields = [inode, file_type | entry.permissions, entry.modified, size];
+    write_header(output, path.as_os_str().as_bytes(), fields).map_err(Error::Write)?;
     match &entry.content {
         Content::Directory => {}
         Content::Link(target) => {
-            record.write_all(target.as_os_str().as_bytes()).map_err(Error::Write)?
+            output.write_all(target.as_os_str().as_bytes()).map_err(Error::Write)?
         }
-        Content::Bytes(bytes) => record.write_all(bytes).map_err(Error::Write)?,
-        Content::HostFile { path, size } => copy_file(path, *size as usize, &mut record, buffer)?,
+        Content::Bytes(bytes) => output.write_all(bytes).map_err(Error::Write)?,
+        Content::HostFile { path, size } => copy_file(path, *size as usize, output, buffer)?,
     }
-    record.finish().map(drop).map_err(Error::Write)
+    pad(output, size.into()).map_err(Error::Write)
 }
 
 fn copy_file(

@@ -9,8 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use object::elf::FileHeader64;
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::elf::{DT_NEEDED, FileHeader64, PT_INTERP};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadCache};
 
 use crate::Error;
@@ -59,6 +59,21 @@ pub(crate) fn inspect(program: &Path) -> Result<Needs, Error> {
     })?;
     let files = loader.map(|loader| libraries(program, loader)).transpose()?;
     Ok(Needs { files: files.unwrap_or_default(), ..Needs::default() })
+}
+
+/// The libraries of a shared object, which names no loader of its own.
+pub(crate) fn needs_of_plug_in(path: &Path) -> Option<Vec<PathBuf>> {
+    let data = &ReadCache::new(File::open(path).ok()?);
+    let segments =
+        FileHeader64::<LittleEndian>::parse(data).ok()?.program_headers(LittleEndian, data).ok()?;
+    let dynamic =
+        segments.iter().find_map(|segment| segment.dynamic(LittleEndian, data).ok()?)?;
+    let is_plug_in = dynamic.iter().any(|entry| entry.d_tag(LittleEndian) == DT_NEEDED)
+        && segments.iter().all(|segment| segment.p_type(LittleEndian) != PT_INTERP);
+    let loader_of = |program| elf_loader(File::open(program).ok()?).ok()?;
+    let loader =
+        ["/bin/sh", "/proc/self/exe"].into_iter().filter(|_| is_plug_in).find_map(loader_of)?;
+    libraries(path, loader).ok()
 }
 
 fn script_interpreters(after_shebang: &[u8]) -> Vec<PathBuf> {

@@ -50,7 +50,7 @@ impl Image {
 
     /// Adds a file, or a folder with all that is in it.
     ///
-    /// Programs among them get their libraries where the host has those. Links inside a folder
+    /// Programs and plug-ins among them get their libraries where the host has those. Links inside a folder
     /// are copied, not followed; sockets, pipes and devices inside one are left out.
     pub fn add_tree(&mut self, path: &Path) -> Result<(), Error> {
         let real = self.add_host_path(path)?;
@@ -75,6 +75,12 @@ impl Image {
             } else if metadata.is_file() && metadata.mode() & 0o111 != 0 {
                 // It may be data that merely has the bit set, or be meant for another machine.
                 let _ = self.add_dependencies(&source, &destination);
+            }
+            if metadata.is_file() {
+                // Its program may supply what the loader cannot find for it alone.
+                for library in program::needs_of_plug_in(&source).unwrap_or_default() {
+                    self.add_host_path(&library)?;
+                }
             }
         }
         Ok(())

@@ -45,6 +45,17 @@ fn script_brings_its_interpreter_and_that_ones_libraries() {
 }
 
 #[test]
+fn plug_in_brings_its_libraries_though_it_is_not_executable() {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let library = maps.split_whitespace().find(|word| word.contains("/libgcc_s")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("plug-in.node"), fs::read(library).unwrap()).unwrap();
+    let mut image = Image::default();
+    image.add_tree(folder.path()).unwrap();
+    assert!(unpack(&image).keys().any(|path| path.ends_with("libc.so.6")));
+}
+
+#[test]
 fn link_on_the_way_is_kept_and_followed() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().canonicalize().unwrap();

@@ -9,9 +9,11 @@ use crate::describer::Background;
 use crate::error::about;
 use crate::link::Link;
 use crate::protocol::{AGENT_PATH, JOB_PATH, Job, Reply, Request};
+use crate::random::reseed;
 use crate::relay::Running;
-use crate::results::send_tree;
-use crate::setup::mount_filesystems;
+use crate::results::{send_kernel_symbols, send_tree};
+use crate::setup::{furnish, mount_filesystems};
+use crate::shortages::shortages;
 
 /// If this process is a guest's init, does that job and never returns.
 ///
@@ -43,18 +45,27 @@ pub fn serve_as_guest_init() {
 fn do_job(link: &mut Link) -> io::Result<u8> {
     let job: Job =
         postcard::from_bytes(&about(JOB_PATH, fs::read(JOB_PATH))?).map_err(io::Error::other)?;
-    for (path, value) in &job.settings {
-        // A kernel without perf has no such settings.
-        let _ = fs::write(path, value);
-    }
+    furnish(&job);
     let mut describer = Background::default();
-    if link.call(&Request::Poll { wants_input: false })? == Reply::Describe {
-        describer.catch_up()?;
+    loop {
+        match link.call(&Request::Poll { wants_input: false })? {
+            Reply::Describe => describer.catch_up()?,
+            Reply::Reseed(seed) => reseed(link, seed)?,
+            _ => break,
+        }
     }
     let status = Running::start(&job)?.relay_until_exit(link, &mut describer)?;
     describer.finish();
+    for shortage in shortages() {
+        link.call(&Request::Notice(shortage))?;
+    }
     for (root, path) in job.copy_out.iter().enumerate() {
         send_tree(link, root, path.as_ref())?;
+    }
+    if !job.copy_out.is_empty()
+        && let Err(error) = send_kernel_symbols(link, &job)
+    {
+        link.call(&Request::Notice(&format!("perf will lack the guest kernel's names: {error}")))?;
     }
     Ok(status)
 }

@@ -12,9 +12,11 @@ mod error;
 mod init;
 mod link;
 pub mod protocol;
+mod random;
 mod relay;
 mod results;
 mod setup;
+mod shortages;
 
 pub use self::describer::describe_this_guest;
 pub use self::energy::joules_of_this_guest;

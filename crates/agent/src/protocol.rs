@@ -26,6 +26,13 @@ pub const ACPI_OEM_ID: [u8; 6] = *b"VMMPT ";
 pub const AGENT_PATH: &str = "/.vmm-passthrough/init";
 pub const JOB_PATH: &str = "/.vmm-passthrough/job";
 
+/// Where perf keeps a folder for each kernel, given a way to read the environment.
+pub fn kernel_symbols_cache(variable: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
+    let in_home = || Some(PathBuf::from(variable("HOME")?).join(".debug"));
+    let cache = variable("PERF_BUILDID_DIR").map(PathBuf::from).or_else(in_home)?;
+    Some(cache.join("[kernel.kallsyms]"))
+}
+
 /// The command that the guest's init is to run.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -42,6 +49,8 @@ pub struct Job {
     pub stdout_is_pipe: bool,
     /// Files in `/proc/sys`, and what to write to them, in order.
     pub settings: Vec<(String, String)>,
+    /// Files and their contents, for a guest whose initramfs lacks them.
+    pub default_files: Vec<(String, Vec<u8>)>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -55,6 +64,7 @@ pub enum Stream {
 pub struct Item {
     /// An index into [`Job::copy_out`].
     pub root: usize,
+    #[serde(with = "guest_processes::byte_path")]
     pub relative: PathBuf,
 }
 
@@ -95,12 +105,16 @@ pub enum Request<'a> {
     /// News of the guest's processes. The host drops it unless the subscription is the current one.
     Describe(Option<Subscription>, Vec<Update>),
     Energy,
+    /// Something that the user should hear when the run ends.
+    Notice(&'a str),
+    /// A file begins, with the symbols of the kernel that has this build ID.
+    KernelSymbols(&'a str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// Nobody reads that output any more.
+    /// The host takes no more of that output, file or folder.
     Closed,
     Input(Vec<u8>),
     EndOfInput,
@@ -113,4 +127,8 @@ pub enum Reply {
     },
     /// The guest's energy, which wraps at 2^31. A host that does not tell it replies `Done`.
     Millijoules(u32),
+    /// Send the program this signal.
+    Signal(i32),
+    /// The guest has been restored, and must mix this into its random numbers.
+    Reseed([u8; 32]),
 }

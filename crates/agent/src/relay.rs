@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process;
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, killpg};
@@ -21,12 +22,16 @@ use crate::describer::Background;
 use crate::error::about;
 use crate::link::Link;
 use crate::protocol::{Job, MAX_CHUNK, Reply, Request, Stream};
+use crate::random::reseed;
 
 /// The most that a pipe or a socket holds, short of a change to the system's limits.
 const MAX_BUFFERED: u64 = 1 << 20;
 
 pub struct Running {
     pid: Pid,
+    status: Option<u8>,
+    /// A shell dies of SIGTERM at once, while the programs that it started finish their files.
+    awaits_group: bool,
     child_signals: SignalFd,
     doorbell: File,
     outputs: Vec<(Stream, File)>,
@@ -90,6 +95,8 @@ impl Running {
         let child = about(&job.program, command.spawn())?;
         Ok(Self {
             pid: Pid::from_raw(child.id().cast_signed()),
+            status: None,
+            awaits_group: false,
             child_signals,
             doorbell,
             outputs: vec![
@@ -118,9 +125,10 @@ impl Running {
             poll(&mut watched, PollTimeout::NONE)?;
 
             // The program is reaped first, so that all that it printed is relayed before the end.
-            let status = self.reap()?;
+            self.reap()?;
+            let ending = self.ending();
             self.relay_output(link)?;
-            if let Some(status) = status {
+            if let Some(status) = ending {
                 return Ok(status);
             }
             let rang = self.doorbell.read(&mut [0; 64]).is_ok();
@@ -130,17 +138,28 @@ impl Running {
         }
     }
 
+    fn ending(&self) -> Option<u8> {
+        self.status.filter(|_| !self.awaits_group || killpg(self.pid, None).is_err())
+    }
+
+    fn send_signal(&mut self, signal: Signal) {
+        self.awaits_group |= signal != Signal::SIGINT;
+        // This fails only if the program has just ended. One that is stopped must wake to end.
+        let _ = killpg(self.pid, signal).and_then(|()| killpg(self.pid, Signal::SIGCONT));
+    }
+
     /// Reaps orphans too, as init must.
-    fn reap(&mut self) -> io::Result<Option<u8>> {
+    fn reap(&mut self) -> io::Result<()> {
         while self.child_signals.read_signal()?.is_some() {}
         loop {
-            let code = match waitpid(None, Some(WaitPidFlag::WNOHANG))? {
-                WaitStatus::StillAlive => return Ok(None),
-                WaitStatus::Exited(pid, code) if pid == self.pid => code,
-                WaitStatus::Signaled(pid, signal, _) if pid == self.pid => 128 + signal as i32,
-                _ => continue,
+            let code = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD) => return Ok(()),
+                Ok(WaitStatus::Exited(pid, code)) if pid == self.pid => code,
+                Ok(WaitStatus::Signaled(pid, signal, _)) if pid == self.pid => 128 + signal as i32,
+                Ok(_) => continue,
+                Err(error) => return Err(error.into()),
             };
-            return Ok(Some(code.try_into().unwrap_or(u8::MAX)));
+            self.status = Some(code.try_into().unwrap_or(u8::MAX));
         }
     }
 
@@ -173,8 +192,9 @@ impl Running {
             match link.call(&Request::Poll { wants_input })? {
                 Reply::Input(chunk) => self.unwritten_input = chunk,
                 Reply::EndOfInput => self.stdin = None,
-                // The signal fails only if the program has just ended.
-                Reply::Interrupt => _ = killpg(self.pid, Signal::SIGINT),
+                Reply::Interrupt => self.send_signal(Signal::SIGINT),
+                Reply::Signal(number) => self.send_signal(number.try_into()?),
+                Reply::Reseed(seed) => reseed(link, seed)?,
                 Reply::Describe => describer.catch_up()?,
                 _ => return Ok(()),
             }

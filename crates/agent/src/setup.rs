@@ -1,5 +1,7 @@
 //! Gives the guest what programs take for granted.
 
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -8,6 +10,7 @@ use std::{fs, io};
 use nix::mount::{MsFlags, mount};
 
 use crate::error::about;
+use crate::protocol::Job;
 
 pub fn mount_filesystems() -> io::Result<()> {
     let attach = |kind: &str, path: &str| {
@@ -30,6 +33,21 @@ pub fn mount_filesystems() -> io::Result<()> {
     }
     let _ = raise_loopback();
     Ok(())
+}
+
+/// A program that needs what fails here will say so itself.
+pub fn furnish(job: &Job) {
+    for (path, value) in &job.settings {
+        let _ = fs::write(path, value);
+    }
+    let named = job.environment.iter().filter(|(name, _)| name == "HOME" || name == "TMPDIR");
+    let usual = ["/etc", "/run", "/var/tmp"].map(Path::new);
+    for folder in named.map(|(_, path)| Path::new(path)).chain(usual) {
+        let _ = fs::create_dir_all(folder);
+    }
+    for (path, contents) in &job.default_files {
+        let _ = File::create_new(path).and_then(|mut file| file.write_all(contents));
+    }
 }
 
 nix::ioctl_write_ptr_bad!(set_interface_flags, libc::SIOCSIFFLAGS, libc::ifreq);

@@ -25,8 +25,19 @@ impl Sink {
     }
 
     /// The signal that stops a vCPU interrupts the wait.
-    pub fn send(&mut self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() && !self.exit.is_requested() {
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self.send_unless(bytes, || false) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(()),
+            sent => sent,
+        }
+    }
+
+    /// Fails with `TimedOut` once the VM has ended, or `gives_up` says so.
+    pub fn send_unless(&mut self, mut bytes: &[u8], gives_up: impl Fn() -> bool) -> io::Result<()> {
+        while !bytes.is_empty() {
+            if self.exit.is_requested() || gives_up() {
+                return Err(ErrorKind::TimedOut.into());
+            }
             match self.file.write(bytes) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
                 Ok(written) => bytes = &bytes[written..],

@@ -6,5 +6,3 @@ use std::io;
 pub fn ran_out(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
-
-pub const RAISE_THE_LIMIT: &str = "a higher `ulimit -Hn`";

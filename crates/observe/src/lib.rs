@@ -8,10 +8,14 @@
 mod config;
 mod descriptors;
 mod energy;
+mod perf_command;
+mod pinned;
 mod profile;
 mod target;
 
 pub use self::config::{Delegation, Energy, Profile, Tracer};
 pub use self::energy::{Meter, joules};
-pub use self::profile::{Profiler, is_perf_record, read_msr};
+pub use self::perf_command::{is_perf_record, wants_branch_records};
+pub use self::pinned::pinned_counters;
+pub use self::profile::{Profiler, read_msr};
 pub use self::target::{Target, VcpuObserver};

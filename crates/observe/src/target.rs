@@ -1,6 +1,6 @@
 //! All that passes between a VM and its observers.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use devices::agent::AgentPort;
@@ -21,8 +21,6 @@ pub struct Target<'a> {
     pub pmu_mode: Mode,
     pub pmu_scope: Scope,
     pub kernel: Option<&'a Path>,
-    /// The paths that a command's results arrive at.
-    pub copy_out: Vec<PathBuf>,
 }
 
 /// The vCPU loop calls this on the vCPU's own thread.

@@ -4,9 +4,13 @@
 
 #![expect(missing_docs, reason = "only the methods that vmm-passthrough's users see need them")]
 
+mod advice;
+
 use std::error::Error as StdError;
+use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::{fmt, io};
+
+use self::advice::{advice_for, is_the_hosts};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -41,7 +45,7 @@ pub struct Error {
 impl Error {
     /// The next step to take, if one is known.
     pub fn remedy(&self) -> Option<&str> {
-        self.remedy.as_deref()
+        self.system_cause().and_then(advice_for).or(self.remedy.as_deref())
     }
 
     /// The status to exit with: 127 if the command was not found, 126 if it could not be run, the
@@ -62,6 +66,11 @@ impl Error {
         Self { cause: Some(cause.into()), ..Self::new("") }
     }
 
+    /// Words a failure as "cannot ACTION: CAUSE".
+    pub fn cannot(action: impl fmt::Display, cause: impl StdError + Send + Sync + 'static) -> Self {
+        Self { message: format!("cannot {action}"), ..Self::caused_by(cause) }
+    }
+
     pub fn try_this(self, remedy: impl Into<Box<str>>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }
@@ -76,13 +85,7 @@ impl Error {
 
     /// Blames a field of the caller's, unless the blame is known, or the host ran out of something.
     pub fn in_field(self, name: impl fmt::Display) -> Self {
-        use io::ErrorKind::{OutOfMemory, QuotaExceeded, StorageFull};
-        let is_the_hosts =
-            self.causes().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|cause| {
-                matches!(cause.kind(), OutOfMemory | QuotaExceeded | StorageFull)
-                    || matches!(cause.raw_os_error(), Some(libc::EIO | libc::EMFILE | libc::ENFILE))
-            });
-        if is_the_hosts || self.kind != Kind::Failure {
+        if self.system_cause().is_some_and(is_the_hosts) || self.kind != Kind::Failure {
             return self;
         }
         self.with_kind(Kind::Invalid(name.to_string()))
@@ -90,6 +93,13 @@ impl Error {
 
     pub fn kind(&self) -> &Kind {
         &self.kind
+    }
+
+    /// The number that the system gave the failure, however many crates have wrapped it.
+    fn system_cause(&self) -> Option<i32> {
+        self.causes().find_map(|cause| {
+            cause.downcast_ref().map_or_else(|| advice::error_number(cause), Self::system_cause)
+        })
     }
 
     fn causes(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
@@ -100,8 +110,13 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let own = Some(self.message.clone()).filter(|message| !message.is_empty());
-        let parts: Vec<_> = own.into_iter().chain(self.causes().map(ToString::to_string)).collect();
+        let mut parts = Vec::from_iter(Some(self.message.clone()).filter(|own| !own.is_empty()));
+        for cause in self.causes().map(ToString::to_string) {
+            // Some errors quote their source as well as giving it.
+            if !parts.last().is_some_and(|last| last.ends_with(&cause)) {
+                parts.push(cause);
+            }
+        }
         formatter.write_str(&parts.join(": "))
     }
 }
@@ -133,10 +148,7 @@ pub trait Context<T> {
 
 impl<T, E: StdError + Send + Sync + 'static> Context<T> for Result<T, E> {
     fn cannot(self, action: impl fmt::Display) -> Result<T> {
-        self.map_err(|cause| Error {
-            message: format!("cannot {action}"),
-            ..Error::caused_by(cause)
-        })
+        self.map_err(|cause| Error::cannot(action, cause))
     }
 }
 
@@ -162,7 +174,22 @@ pub fn printable(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use super::*;
+
+    #[test]
+    fn advice_follows_the_cause_and_not_the_place() {
+        fn advice(cause: impl StdError + Send + Sync + 'static) -> String {
+            let error = Error::cannot("pack", Error::cannot("read", cause));
+            error.try_this("install it again").remedy().unwrap().into()
+        }
+        assert!(advice(io::Error::from_raw_os_error(libc::EMFILE)).contains("ulimit"));
+        assert!(advice(nix::Error::ENOSPC).contains("room"));
+        assert!(advice(vmm_sys_util::errno::Error::new(libc::ENOMEM)).contains("memory"));
+        assert!(advice(io::Error::from(io::ErrorKind::StorageFull)).contains("room"));
+        assert_eq!(advice(io::Error::from_raw_os_error(libc::ENOENT)), "install it again");
+    }
 
     #[test]
     fn missing_file_is_the_callers_mistake_and_a_full_disk_is_not() {

@@ -7,17 +7,19 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use devices::agent::{AgentPort, CommandRelay, CommandState, CopyOut};
+use devices::legacy::acpi_events::{AcpiEvents, AcpiEventsState};
 use devices::legacy::console::{Console, ConsoleState};
-use devices::legacy::power::{self, Power};
+use devices::legacy::power::Power;
 use devices::legacy::test_ports::TestPorts;
 use devices::legacy::uart::ComPort;
 use devices::virtio::{Block, MmioDevice, MmioDeviceState, Net, Rng, VirtioDevice};
-use devices::{Bus, ExitEvent, ExitReason, Interrupt, Sink, lock};
+use devices::{Bus, ExitEvent, ExitReason, Sink, lock};
 use kvm_ioctls::{IoEventAddress, NoDatamatch};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use vm_allocator::{AddressAllocator, AllocPolicy, IdAllocator};
 use vm_device::bus::{MmioAddress, MmioRange};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vmm_error::{Context, Error, Kind, Remedy, Result};
 use vpmu_core::Scope;
 
@@ -38,7 +40,7 @@ pub struct DeviceManager {
     pub resources: Resources,
     test_ports: Option<Arc<TestPorts>>,
     /// A guest that was saved in a snapshot of version 1 has none.
-    power_button: Option<Interrupt>,
+    acpi_events: Option<Arc<AcpiEvents>>,
     threads: Vec<(JoinHandle<()>, Pid)>,
     exit: Arc<ExitEvent>,
 }
@@ -51,15 +53,24 @@ pub struct DevicesState {
     command: Option<CommandState>,
     test_ports: Option<u64>,
     virtio: Vec<MmioDeviceState>,
-    #[serde(default)]
-    has_power_button: bool,
+    acpi_events: Option<AcpiEventsState>,
 }
 
-fn open_virtio_devices(config: &VmConfig) -> Result<Vec<(String, Box<dyn VirtioDevice>)>> {
+fn open_virtio_devices(
+    config: &VmConfig,
+    notify: &mut dyn FnMut(&str),
+) -> Result<Vec<(String, Box<dyn VirtioDevice>)>> {
     let (ids, mut opened) = (config.device_ids(), Vec::<Box<dyn VirtioDevice>>::new());
     for (index, disk) in config.disks.iter().enumerate() {
         let block = Block::open(&disk.path.0, disk.readonly, ids[index].clone());
-        opened.push(Box::new(block.in_field(format_args!("disks[{index}].path"))?));
+        let block = block.in_field(format_args!("disks[{index}].path"))?;
+        if let tail @ 1.. = block.hidden_tail() {
+            notify(&format!(
+                "the guest cannot see the last {tail} bytes of {:?}, which are not a whole sector; `truncate -s %512` pads it",
+                disk.path.0
+            ));
+        }
+        opened.push(Box::new(block));
     }
     for (index, net) in config.net.iter().enumerate() {
         let card = Net::open(&net.tap, net.mac.map(|mac| mac.0.0));
@@ -93,6 +104,7 @@ impl DeviceManager {
         vm: &KvmVm,
         exit: &Arc<ExitEvent>,
         filter: &Filter,
+        notify: &mut dyn FnMut(&str),
     ) -> Result<Self> {
         let (mut bus, mut resources) = (Bus::default(), Resources::default());
 
@@ -103,7 +115,7 @@ impl DeviceManager {
         let mut irqs = IdAllocator::new(*layout::VIRTIO_IRQS.start(), *layout::VIRTIO_IRQS.end())
             .expect("the range is not empty");
         let mut virtio = Vec::new();
-        for (id, device) in open_virtio_devices(config)? {
+        for (id, device) in open_virtio_devices(config, notify)? {
             let action = format!("connect {id}");
             let allocated =
                 addresses.allocate(MmioDevice::SIZE, MmioDevice::SIZE, AllocPolicy::FirstMatch);
@@ -129,6 +141,7 @@ impl DeviceManager {
             let device = Console::new(
                 vm.interrupt(ComPort::CONSOLE.irq)?,
                 console_output(config, exit)?,
+                config.command.is_some(),
                 exit,
             );
             bus.add_ports(ComPort::CONSOLE.ports(), console.insert(Arc::new(device)).clone())?;
@@ -156,7 +169,9 @@ impl DeviceManager {
                 .try_for_each(|ports| bus.add_ports(ports, device.clone()))?;
         }
 
-        let (power_button, exit) = (Some(vm.interrupt(power::BUTTON_IRQ)?), exit.clone());
+        let acpi_events = Arc::new(AcpiEvents::new(vm.interrupt(AcpiEvents::IRQ)?));
+        bus.add_ports(AcpiEvents::PORT..AcpiEvents::PORT + 1, acpi_events.clone())?;
+
         let mut manager = Self {
             bus: bus.into(),
             console,
@@ -164,9 +179,9 @@ impl DeviceManager {
             virtio,
             resources,
             test_ports,
-            power_button,
+            acpi_events: Some(acpi_events),
             threads: Vec::new(),
-            exit,
+            exit: exit.clone(),
         };
         for device in &manager.virtio {
             let mut events = device.event_manager()?;
@@ -191,11 +206,27 @@ impl DeviceManager {
     }
 
     pub fn press_power_button(&self) -> Result<()> {
-        self.power_button.as_ref().map(Interrupt::raise).ok_or_else(|| {
+        let press = |events: &AcpiEvents| events.raise(AcpiEvents::POWER_BUTTON);
+        self.acpi_events.as_deref().map(press).ok_or_else(|| {
             Error::new("the guest booted in a release whose VMs had no power button")
                 .try_this("vm.shutdown, or poweroff in the guest")
                 .with_kind(Kind::Conflict)
         })
+    }
+
+    /// Gives a restored guest new random numbers. Returns whether it has a way to take them.
+    pub fn reseed(&self, memory: &GuestMemoryMmap) -> Result<bool> {
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).map_err(io::Error::from).cannot("get random numbers")?;
+        let by_agent = self.agent.command().is_some_and(|command| command.reseed(seed));
+        // A driver that is loaded later reads the ID then.
+        let Some(events) = &self.acpi_events else { return Ok(by_agent) };
+        (memory.write_slice(&seed[..16], GuestAddress(layout::GENERATION_ID)))
+            .cannot("store the generation ID")?;
+        if events.has_generation_driver() {
+            events.raise(AcpiEvents::NEW_GENERATION);
+        }
+        Ok(by_agent || events.has_generation_driver())
     }
 
     pub fn save(&self) -> Result<DevicesState> {
@@ -204,13 +235,16 @@ impl DeviceManager {
             command: self.agent.command().map(CommandRelay::save).transpose()?,
             test_ports: self.test_ports.as_ref().map(|ports| *lock(&ports.unread)),
             virtio: self.virtio.iter().map(|device| device.save()).collect::<Result<_>>()?,
-            has_power_button: self.power_button.is_some(),
+            acpi_events: self.acpi_events.as_deref().map(AcpiEvents::save),
         })
     }
 
     /// This raises the interrupts that were pending, so the interrupt controllers come first.
     pub fn restore(&mut self, state: DevicesState) -> Result<()> {
-        self.power_button.take_if(|_| !state.has_power_button);
+        match self.acpi_events.as_ref().zip(state.acpi_events) {
+            Some((events, state)) => events.restore(state),
+            None => self.acpi_events = None,
+        }
         if let Some((console, state)) = self.console.as_ref().zip(state.console) {
             console.restore(state)?;
         }

@@ -19,6 +19,7 @@ mod seccomp;
 mod signals;
 mod snapshot;
 mod socket;
+mod stopping;
 mod supervisor;
 mod terminal;
 mod threads;

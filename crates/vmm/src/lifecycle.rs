@@ -1,6 +1,7 @@
 //! The states of the VMM's one VM, and the steps between them. The command line and the API both
 //! take these steps.
 
+use devices::ExitReason;
 use guest_image::Image;
 use log::{debug, info};
 use observe::{Profile, is_perf_record};
@@ -223,7 +224,7 @@ impl<'a> Vmm<'a> {
     pub fn handle_signal(&mut self, signal: u8) {
         info!("the VMM got signal {signal}");
         match &mut self.supervisor {
-            Some(supervisor) => supervisor.handle_signal(signal),
+            Some(supervisor) => supervisor.handle_signal(signal, self.notify),
             None => self.ending = Some(Ending::Signalled(signal)),
         }
     }
@@ -232,6 +233,13 @@ impl<'a> Vmm<'a> {
         self.supervisor
             .as_mut()
             .map_or(Ok(()), |supervisor| supervisor.handle_timers(self.options, self.notify))
+    }
+
+    /// Has the VM end for this error, so that its results are still delivered.
+    pub fn fail(&mut self, error: Error) -> Result<()> {
+        let Some(supervisor) = &self.supervisor else { return Err(error) };
+        supervisor.vm.exit.request(ExitReason::Failed(error));
+        Ok(())
     }
 
     pub fn is_stopping(&self) -> bool {

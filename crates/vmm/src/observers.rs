@@ -32,7 +32,6 @@ fn target(vm: &Vm) -> Target<'_> {
         pmu_mode: vm.kvm.pmu.mode(),
         pmu_scope: vm.config().pmu.scope,
         kernel: vm.config().payload.kernel.as_ref().map(|kernel| kernel.0.as_path()),
-        copy_out: vm.config().copy_out(),
     }
 }
 

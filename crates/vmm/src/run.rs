@@ -30,8 +30,8 @@ enum Source {
 /// Boots or restores a VM, or serves the API that creates one, and waits for the end.
 ///
 /// `notify` gets each one-line notice for the user, such as which kernel was found. Meanwhile
-/// SIGHUP, SIGINT, SIGQUIT and SIGTERM are taken from the calling thread, and `SIGRTMIN` is
-/// used to stop vCPUs. With seccomp, SIGSYS is taken too, and malloc keeps to one arena. The
+/// SIGHUP, SIGINT, SIGQUIT and SIGTERM are taken from the calling thread, SIGXFSZ is held back, and
+/// `SIGRTMIN` is used to stop vCPUs. With seccomp, SIGSYS is taken too, and malloc keeps to one arena. The
 /// process's soft limit on open files is raised to its hard limit. The steps of the VM's life are
 /// told to the `log` crate.
 pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> Result<Ending, Error> {
@@ -59,12 +59,18 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> Result<Ending, Erro
     }
     let events = EventLoop::new()?;
     if config.seccomp_on_caller {
-        Filter::new(Role::Main, config, &config.vm_config())?.apply()?;
+        let vm = vmm.info().map_or_else(|_| config.vm_config(), |(vm, _)| vm.clone());
+        Filter::new(Role::Main, config, &vm)?.apply()?;
     }
     if boots || config.restore.as_ref().is_some_and(|restore| restore.resume || api.is_none()) {
         vmm.resume()?;
     }
-    control_loop(vmm, events, &signals, api)
+    let outcome = control_loop(vmm, events, &signals, api);
+    // A caller that gave up its thread is about to print the error and exit. No signal may come between.
+    if outcome.is_err() && config.seccomp_on_caller {
+        std::mem::forget(signals);
+    }
+    outcome
 }
 
 /// Returns whether the options describe a VM to boot.
@@ -80,7 +86,8 @@ fn create_from_options(vmm: &mut Vmm) -> Result<bool> {
     }
     let config = options.vm_config();
     config.validate()?;
-    let pack = |command| pack(command, CopyOut::new(&config.copy_out(), 0)?.roots());
+    let has_initramfs = options.initramfs.is_some();
+    let pack = |command| pack(command, CopyOut::new(&config.copy_out(), 0)?.roots(), has_initramfs);
     let files = options.command.as_ref().map(pack).transpose()?;
     vmm.create(config, Origin::Options(files)).map(|()| true)
 }
@@ -94,45 +101,52 @@ fn control_loop(
     loop {
         if vmm.is_stopping() {
             events.forget_descriptors();
-            match vmm.stop()? {
-                Some(ending) => return Ok(ending),
-                None => continue,
+            if let Some(ending) = vmm.stop()? {
+                return Ok(ending);
             }
+        } else if let Err(error) = serve_events(&mut vmm, &mut events, signals, &mut api) {
+            vmm.fail(error)?;
         }
-
-        let supervisor = vmm.supervisor.as_ref();
-        let of_vm = supervisor
-            .into_iter()
-            .flat_map(Supervisor::sources)
-            .map(|(source, fd)| (Source::Vm(source), fd));
-        let of_api =
-            api.iter().flat_map(Server::sources).map(|(source, fd)| (Source::Api(source), fd));
-        let mut wanted = Vec::from_iter(of_vm.chain(of_api));
-        let mut deadline = supervisor.map_or(Instant::now() + IDLE_INTERVAL, Supervisor::deadline);
-        // Any signal to any thread wakes whoever waits for a signalfd, and each sample is a signal.
-        if supervisor.is_some_and(|supervisor| supervisor.observers.profiler.is_some()) {
-            deadline = deadline.min(Instant::now() + SIGNAL_INTERVAL);
-        } else {
-            wanted.push((Source::Signals, signals.fd()));
-        }
-
-        let ready = events.wait(&wanted, deadline)?;
-        // The time is taken now, so that a slow answer does not count against the other clients.
-        let woken_at = Instant::now();
-        for source in ready {
-            match (source, &mut vmm.supervisor, &mut api) {
-                (Source::Vm(source), Some(supervisor), _) => supervisor.handle(source),
-                (Source::Api(source), _, Some(api)) => api.handle(source, |request| {
-                    events.forget_descriptors();
-                    api::answer(request, &mut vmm)
-                }),
-                _ => {}
-            }
-        }
-        api.iter_mut().for_each(|api| api.drop_stalled(woken_at));
-        if let Some(signal) = signals.next()? {
-            vmm.handle_signal(signal);
-        }
-        vmm.handle_timers()?;
     }
+}
+
+fn serve_events(
+    vmm: &mut Vmm,
+    events: &mut EventLoop<Source>,
+    signals: &Signals,
+    api: &mut Option<Server>,
+) -> Result<()> {
+    let supervisor = vmm.supervisor.as_ref();
+    let of_vm = supervisor
+        .into_iter()
+        .flat_map(Supervisor::sources)
+        .map(|(source, fd)| (Source::Vm(source), fd));
+    let of_api = api.iter().flat_map(Server::sources).map(|(source, fd)| (Source::Api(source), fd));
+    let mut wanted = Vec::from_iter(of_vm.chain(of_api));
+    let mut deadline = supervisor.map_or(Instant::now() + IDLE_INTERVAL, Supervisor::deadline);
+    // Any signal to any thread wakes whoever waits for a signalfd, and each sample is a signal.
+    if supervisor.is_some_and(|supervisor| supervisor.observers.profiler.is_some()) {
+        deadline = deadline.min(Instant::now() + SIGNAL_INTERVAL);
+    } else {
+        wanted.push((Source::Signals, signals.fd()));
+    }
+
+    let ready = events.wait(&wanted, deadline)?;
+    // The time is taken now, so that a slow answer does not count against the other clients.
+    let woken_at = Instant::now();
+    for source in ready {
+        match (source, &mut vmm.supervisor, &mut *api) {
+            (Source::Vm(source), Some(supervisor), _) => supervisor.handle(source),
+            (Source::Api(source), _, Some(api)) => api.handle(source, |request| {
+                events.forget_descriptors();
+                api::answer(request, vmm)
+            }),
+            _ => {}
+        }
+    }
+    api.iter_mut().for_each(|api| api.drop_stalled(woken_at));
+    if let Some(signal) = signals.next()? {
+        vmm.handle_signal(signal);
+    }
+    vmm.handle_timers()
 }

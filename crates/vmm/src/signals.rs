@@ -15,10 +15,12 @@ pub struct Signals {
 
 impl Signals {
     pub fn catch() -> nix::Result<Self> {
-        let signals: SigSet = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM]
-            .into_iter()
-            .filter(|&signal| !is_ignored(signal))
-            .collect();
+        // SIGXFSZ would end the process without a word, where a write should only fail.
+        let signals: SigSet =
+            [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGXFSZ]
+                .into_iter()
+                .filter(|&signal| !is_ignored(signal))
+                .collect();
         let fd = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { fd, previous_mask: signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)? })
     }
@@ -30,7 +32,8 @@ impl Signals {
 
     pub fn next(&self) -> Result<Option<u8>> {
         let signal = self.fd.read_signal().cannot("read a signal")?;
-        Ok(signal.map(|signal| signal.ssi_signo.try_into().unwrap_or(0)))
+        let number = signal.and_then(|signal| u8::try_from(signal.ssi_signo).ok());
+        Ok(number.filter(|&number| i32::from(number) != libc::SIGXFSZ))
     }
 }
 
@@ -46,6 +49,8 @@ fn is_ignored(signal: Signal) -> bool {
 
 impl Drop for Signals {
     fn drop(&mut self) {
+        // A signal that came while the VM ended would kill the caller before it has told the user.
+        while let Ok(Some(_)) = self.fd.read_signal() {}
         let _ = self.previous_mask.thread_set_mask();
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::sys::stat::{Mode, fchmod};
 
-use vmm_error::{Context, Remedy, Result};
+use vmm_error::{Error, Result};
 
 /// Dropping this removes the socket's file.
 pub struct Listener {
@@ -20,18 +20,27 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(path: &Path, service: &str) -> Result<Self> {
-        Self::try_bind(path).cannot(format_args!("serve {service} on {path:?}")).or_try(
-            "a path of under 108 bytes that is not in use, in a folder that you can write to",
-        )
+        Self::try_bind(path).map_err(|error| {
+            let remedy = match error.kind() {
+                ErrorKind::IsADirectory => format!("a name for the socket, such as {:?}", path.join("vm.sock")),
+                ErrorKind::AddrInUse => "end the process that serves there, or use another path".into(),
+                _ => "a path of under 108 bytes that is not in use, in a folder that you can write to".into(),
+            };
+            Error::cannot(format_args!("serve {service} on {path:?}"), error).try_this(remedy)
+        })
     }
 
     fn try_bind(path: &Path) -> io::Result<Self> {
         // A VMM that was killed leaves its socket behind.
-        if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-            && UnixStream::connect(path)
+        let is_dead = || {
+            UnixStream::connect(path)
                 .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-        {
-            fs::remove_file(path)?;
+        };
+        match fs::symlink_metadata(path).map(|file| file.file_type()) {
+            Ok(kind) if kind.is_socket() && is_dead() => fs::remove_file(path)?,
+            Ok(_) if path.is_dir() => return Err(ErrorKind::IsADirectory.into()),
+            Ok(kind) if !kind.is_socket() => return Err(io::Error::other("a file has that name")),
+            _ => {}
         }
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let socket = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;

@@ -6,15 +6,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use devices::ExitReason;
+use devices::agent::CommandRelay;
 use devices::legacy::power;
-use observe::{Meter, Profiler};
-use vmm_error::{Context, Remedy, Result};
+use observe::{Meter, Profiler, wants_branch_records};
+use vmm_error::{Context, Error, Remedy, Result};
 use vpmu_core::Statistics;
 
 use crate::config::Config;
 use crate::ending::{Ending, Evidence, explain};
 use crate::input::{Input, InputSource};
 use crate::observers::Observers;
+use crate::stopping::Stopping;
 use crate::terminal::HOW_TO_QUIT;
 use crate::vm::Vm;
 use crate::watchdog::{CHECK_INTERVAL, Watchdog};
@@ -33,7 +35,9 @@ pub struct Supervisor {
     watchdog: Watchdog,
     next_check: Instant,
     stats: Option<File>,
-    has_interrupted_command: bool,
+    stopping: Stopping,
+    /// The command's options suggest that it needs branch records, which its guest does not have.
+    lacks_lbr: bool,
 }
 
 impl Supervisor {
@@ -56,15 +60,21 @@ impl Supervisor {
         if input.has_terminal() {
             notify(HOW_TO_QUIT);
         }
-        let (watchdog, next_check) = (Watchdog::default(), Instant::now() + CHECK_INTERVAL);
+        let (mut watchdog, next_check) = (Watchdog::default(), Instant::now() + CHECK_INTERVAL);
+        watchdog.check_counters(&vm, notify);
+        let lacks_lbr = !vm.config().pmu.lbr
+            && (options.command.as_ref()).is_some_and(|command| {
+                wants_branch_records(command.program.as_ref(), &command.args)
+            });
         Ok(Self {
+            lacks_lbr,
             vm,
             observers,
             input,
             watchdog,
             next_check,
             stats,
-            has_interrupted_command: false,
+            stopping: Stopping::new(options.stop_timeout),
         })
     }
 
@@ -88,7 +98,8 @@ impl Supervisor {
 
     /// When to [do what is due](Self::handle_timers).
     pub fn deadline(&self) -> Instant {
-        self.observers.meter.iter().filter_map(Meter::deadline).fold(self.next_check, Instant::min)
+        let of_meter = self.observers.meter.iter().filter_map(Meter::deadline);
+        of_meter.chain(self.stopping.deadline()).fold(self.next_check, Instant::min)
     }
 
     pub fn handle_timers(&mut self, options: &Config, notify: &mut dyn FnMut(&str)) -> Result<()> {
@@ -97,6 +108,7 @@ impl Supervisor {
         {
             notify(&format!("energy is no longer measured: {error}"));
         }
+        self.stopping.check(&self.vm, notify);
         if Instant::now() < self.next_check {
             return Ok(());
         }
@@ -105,50 +117,53 @@ impl Supervisor {
         self.watchdog.check(&self.vm, options.api_socket.is_some(), notify)
     }
 
-    /// The first SIGINT goes to the command, as that is how one ends `perf record`.
-    pub fn handle_signal(&mut self, signal: u8) {
-        let is_for_command = i32::from(signal) == libc::SIGINT
-            && !self.has_interrupted_command
-            && !self.vm.is_paused();
-        match self
-            .vm
-            .devices
-            .agent
-            .command()
-            .filter(|command| is_for_command && command.has_started())
-        {
-            Some(command) => {
-                self.has_interrupted_command = true;
-                command.interrupt();
-            }
-            None => self.vm.exit.request(ExitReason::Signalled(signal)),
-        }
+    pub fn handle_signal(&mut self, signal: u8, notify: &mut dyn FnMut(&str)) {
+        self.stopping.handle_signal(signal, &self.vm, notify);
     }
 
     /// Stops the VM unless it has stopped, delivers its results, and frees all that it held.
-    pub fn conclude(self, notify: &mut dyn FnMut(&str)) -> Result<Ending> {
-        let Self { vm, observers, input, stats, .. } = self;
+    ///
+    /// No failure keeps another result from being delivered. The first is returned, and the user is
+    /// notified of the rest.
+    pub fn conclude(mut self, notify: &mut dyn FnMut(&str)) -> Result<Ending> {
+        self.watchdog.check_counters(&self.vm, notify);
+        let Self { vm, observers, input, stats, stopping, lacks_lbr, .. } = self;
         drop((vm.vcpus, input));
-        let reason = vm.exit.take_reason().unwrap_or(ExitReason::Quit);
+        let reason = match (vm.exit.take_reason(), stopping.killed_for()) {
+            (Some(ExitReason::Exited(_)), Some(signal)) => ExitReason::Signalled(signal),
+            (reason, _) => reason.unwrap_or(ExitReason::Quit),
+        };
 
         // A guest that was stopped from outside may not have got as far as its drivers.
-        if !matches!(reason, ExitReason::Quit | ExitReason::Signalled(_)) {
+        let was_stopped = matches!(reason, ExitReason::Quit | ExitReason::Signalled(_));
+        if !was_stopped {
             vm.devices.warning_of_unused().as_deref().map(&mut *notify);
         }
-        let metered = observers.meter.map_or(Ok(()), |mut meter| {
-            let finished = meter.finish();
+        if lacks_lbr && matches!(reason, ExitReason::Exited(1..)) {
+            notify("perf gets branch records only in a guest with --pmu lbr=on");
+        }
+        // If the command could not start, the error says all.
+        let command = vm.devices.agent.command();
+        let delivery = (command.filter(|command| was_stopped || command.has_started()))
+            .map(CommandRelay::conclude)
+            .unwrap_or_default();
+        let mut failures = delivery.failures;
+        failures.extend(vm.devices.console.as_ref().and_then(|console| console.take_failure()));
+        delivery.notices.iter().for_each(|notice| notify(notice));
+        if let Some(mut meter) = observers.meter {
+            failures.extend(meter.finish().err());
             meter.summary().iter().for_each(|line| notify(line));
-            finished
+        }
+        if let Some(profiler) = observers.profiler {
+            profiler.adopt_recordings(&delivery.arrived);
+            failures.extend(profiler.finish().err());
+        }
+        let saved = vm.kvm.pmu.statistics().map_err(Error::from).and_then(|statistics| {
+            statistics.warning().as_deref().map(&mut *notify);
+            stats.map_or(Ok(()), |file| save_statistics(&statistics, file))
         });
-        let profiled = observers.profiler.map_or(Ok(()), |profiler| {
-            if matches!(reason, ExitReason::Exited(_)) {
-                profiler.adopt_recordings();
-            }
-            profiler.finish()
-        });
-        let statistics = vm.kvm.pmu.statistics()?;
-        statistics.warning().as_deref().map(notify);
-        let saved = stats.map_or(Ok(()), |file| save_statistics(&statistics, file));
+        failures.extend(saved.err());
+
         let evidence = Evidence {
             console: vm
                 .devices
@@ -157,16 +172,25 @@ impl Supervisor {
                 .map(|console| console.recent_output())
                 .unwrap_or_default(),
             panicked: power::reset_was_for_a_panic(&vm.kvm.memory),
-            ran_command: vm.devices.agent.command().is_some(),
+            ran_command: command.is_some(),
         };
-        let ending = explain(reason, &evidence)?;
-        saved.and(profiled).and(metered).map(|()| ending)
+        let mut failures = failures.into_iter();
+        let outcome =
+            explain(reason, &evidence).and_then(|ending| match (failures.next(), ending) {
+                (None, _) => Ok(ending),
+                (Some(error), Ending::Exited(status @ 1..)) if !delivery.has_failed_output => {
+                    Err(error.with_status(status))
+                }
+                (Some(error), _) => Err(error),
+            });
+        failures.for_each(|failure| notify(&failure.to_string()));
+        outcome
     }
 }
 
 fn save_statistics(statistics: &Statistics, mut file: File) -> Result<()> {
     let json = serde_json::to_string_pretty(statistics).cannot("encode the statistics")?;
     file.write_all((json + "\n").as_bytes())
-        .cannot("write the statistics")
-        .or_try("make room for the file of --stats")
+        .cannot("write the file of --stats")
+        .or_try("give --stats another path")
 }

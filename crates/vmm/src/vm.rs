@@ -37,9 +37,9 @@ impl Vm {
     ) -> Result<Self> {
         let host = Host::open(&config)?;
         let payload = Payload::prepare(&mut config, files, notify)?;
-        host.plan.notice().map(notify);
+        host.plan.notice().map(&mut *notify);
         let cpus = config.cpus.boot_vcpus;
-        Self::new(host, config, options, |vm, resources| {
+        Self::new(host, config, options, notify, |vm, resources| {
             let entry = payload.load(&vm.memory, resources)?;
             let create = |index| {
                 let leaves = cpuid::for_vcpu(&vm.host.cpuid, cpuid::Place { index, cpus }, &vm.pmu);
@@ -56,6 +56,7 @@ impl Vm {
         host: Host,
         mut config: VmConfig,
         options: &Config,
+        notify: &mut dyn FnMut(&str),
         populate: impl FnOnce(&mut KvmVm, &Resources) -> Result<Vec<Vcpu>>,
     ) -> Result<Self> {
         config.pmu.mode.0 = Request::Exactly(host.plan.mode());
@@ -65,6 +66,7 @@ impl Vm {
             &kvm,
             &exit,
             &Filter::new(Role::Device, options, &config)?,
+            notify,
         )?;
         let (mut vcpus, filter) = (Vcpus::new(&exit)?, Filter::new(Role::Vcpu, options, &config)?);
         for vcpu in populate(&mut kvm, &devices.resources)? {

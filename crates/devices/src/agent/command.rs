@@ -1,20 +1,25 @@
 //! Relays a command's streams and results between its agent and the host.
 
-use std::io::{self, ErrorKind};
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use agent::protocol::{Reply, Request, Stream};
+use agent::protocol::{Reply, Request};
 use serde::{Deserialize, Serialize};
 use vm_device::DevicePio;
 use vm_device::bus::PioAddress;
-use vmm_error::{Context, Error, Kind, Remedy, Result, printable};
+use vmm_error::{Error, Kind, Result, printable};
 
 use super::copy_out::CopyOut;
+use super::outbound::{Delivery, Outbound};
 use crate::exit::{ExitEvent, ExitReason};
 use crate::interrupt::Interrupt;
 use crate::legacy::uart::{Uart, UartState};
-use crate::sink::Sink;
 use crate::sync::lock;
+
+/// How long a reader may keep a program waiting that has been told to end.
+const PATIENCE_WITH_READERS: Duration = Duration::from_millis(500);
 
 /// The status that a shell gives a command which exists and cannot be run.
 pub const CANNOT_RUN: u8 = 126;
@@ -23,18 +28,17 @@ pub const CANNOT_RUN: u8 = 126;
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Inbound {
     started: bool,
+    /// The agent speaks version 2 or later, and so takes any signal, and a seed.
+    #[serde(default)]
+    is_current: bool,
     interrupt: bool,
+    /// Replies that go before all others.
+    #[serde(default)]
+    orders: Vec<Reply>,
     #[serde(skip)]
     describe: bool,
     /// One chunk of standard input, or its end.
     input: Option<Reply>,
-}
-
-struct Outbound {
-    stdout: Sink,
-    stderr: Sink,
-    copy_out: CopyOut,
-    first_not_copied: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,27 +52,26 @@ pub struct CommandRelay {
     doorbell: Mutex<Uart<io::Sink>>,
     inbound: Mutex<Inbound>,
     outbound: Mutex<Outbound>,
+    is_stopping: AtomicBool,
+    /// How many requests have brought results.
+    progress: AtomicU64,
     exit: Arc<ExitEvent>,
 }
 
 impl CommandRelay {
     pub fn new(interrupt: Interrupt, copy_out: CopyOut, exit: &Arc<ExitEvent>) -> Result<Self> {
-        let outbound = Outbound {
-            stdout: Sink::duplicate(io::stdout(), exit).cannot("use standard output")?,
-            stderr: Sink::duplicate(io::stderr(), exit).cannot("use standard error")?,
-            copy_out,
-            first_not_copied: None,
-        };
         Ok(Self {
             doorbell: Uart::new(interrupt, io::sink()).into(),
-            inbound: Mutex::default(),
-            outbound: outbound.into(),
+            inbound: Inbound { is_current: true, ..Inbound::default() }.into(),
+            outbound: Outbound::new(copy_out, exit)?.into(),
+            is_stopping: false.into(),
+            progress: 0.into(),
             exit: exit.clone(),
         })
     }
 
     pub fn save(&self) -> Result<CommandState> {
-        if lock(&self.outbound).copy_out.is_in_mid_file() {
+        if lock(&self.outbound).is_copying() {
             return Err(Error::new(
                 "cannot save a VM whose command has ended, and is copying its results out",
             )
@@ -107,11 +110,47 @@ impl CommandRelay {
         self.ring();
     }
 
+    /// Has the agent send a signal that should end the program. Returns whether it can.
+    ///
+    /// From now on, a signal to a vCPU that waits for a reader of the output ends that wait.
+    pub fn stop(&self, signal: i32) -> bool {
+        self.is_stopping.store(true, Relaxed);
+        self.order(Reply::Signal(signal))
+    }
+
+    /// Returns whether the agent can reseed the guest. It does so before it passes on any input.
+    pub fn reseed(&self, seed: [u8; 32]) -> bool {
+        self.order(Reply::Reseed(seed))
+    }
+
+    fn order(&self, reply: Reply) -> bool {
+        let mut inbound = lock(&self.inbound);
+        if inbound.is_current {
+            inbound.orders.push(reply);
+            self.ring_if_started(&inbound);
+        }
+        inbound.is_current
+    }
+
+    /// A count that is zero until the program has ended, and rises while its results arrive.
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Relaxed)
+    }
+
+    /// Call this once the vCPUs have stopped.
+    pub fn conclude(&self) -> Delivery {
+        lock(&self.outbound).conclude()
+    }
+
     /// Has the agent describe the guest's processes.
     pub(super) fn ask_for_descriptions(&self) {
         let mut inbound = lock(&self.inbound);
         inbound.describe = true;
-        // Before the start, the agent's end of the doorbell may not be open.
+        self.ring_if_started(&inbound);
+    }
+
+    /// Before the start, the agent's end of the doorbell may not be open.
+    fn ring_if_started(&self, inbound: &Inbound) {
         if inbound.started {
             self.ring();
         }
@@ -129,47 +168,45 @@ impl CommandRelay {
     }
 
     pub(super) fn answer(&self, request: Request) -> Reply {
-        self.try_answer(request).unwrap_or_else(|reason| {
-            self.exit.request(reason);
-            Reply::Done
-        })
-    }
-
-    fn try_answer(&self, request: Request) -> Result<Reply, ExitReason> {
-        let outbound = || lock(&self.outbound);
         match request {
             Request::Started => {
                 let mut inbound = lock(&self.inbound);
                 inbound.started = true;
-                if inbound.describe {
+                if inbound.describe || !inbound.orders.is_empty() {
                     self.ring();
                 }
                 self.exit.wake_main_thread();
-                Ok(())
             }
-            Request::Failed(cause) => Err(Error::new(format!("cannot run the command in the guest: {}", printable(cause)))
-                .try_this("--copy what the program needs, and use a kernel with the options that docs/usage.md lists")
-                .with_status(CANNOT_RUN)),
-            Request::Output(stream, bytes) => return outbound().print(stream, bytes).map_err(ExitReason::Failed),
-            Request::Poll { wants_input } => return Ok(self.next_inbound(wants_input)),
-            Request::Folder(item) => outbound().copy_out.make_folder(&item),
-            Request::File(item, permissions) => outbound().copy_out.begin_file(&item, permissions),
-            Request::FileData(bytes) => outbound().copy_out.write(bytes),
-            Request::FileEnd => outbound().copy_out.end_file(),
-            Request::NotCopied(cause) => {
-                outbound().first_not_copied.get_or_insert_with(|| printable(cause));
-                Ok(())
+            Request::Failed(cause) => {
+                let error = Error::new(format!("cannot run the command in the guest: {}", printable(cause)))
+                    .try_this("--copy what the program needs, and use a kernel with the options that docs/usage.md lists");
+                self.exit.request(ExitReason::Failed(error.with_status(CANNOT_RUN)));
             }
-            // The agent's port answers these itself.
-            Request::Describe(..) | Request::Energy => Ok(()),
-            Request::Finished(status) => return Err(outbound().conclude(status)),
+            Request::Output(stream, bytes) => {
+                let start = Instant::now();
+                let gives_up =
+                    || self.is_stopping.load(Relaxed) && start.elapsed() > PATIENCE_WITH_READERS;
+                return lock(&self.outbound).print(stream, bytes, gives_up);
+            }
+            Request::Poll { wants_input } => return self.next_inbound(wants_input),
+            Request::Finished(status) => {
+                lock(&self.outbound).store(request);
+                self.exit.request(ExitReason::Exited(status));
+            }
+            Request::Notice(_) => return lock(&self.outbound).store(request),
+            about_results => {
+                self.progress.fetch_add(1, Relaxed);
+                return lock(&self.outbound).store(about_results);
+            }
         }
-        .map(|()| Reply::Done)
-        .map_err(ExitReason::Failed)
+        Reply::Done
     }
 
     fn next_inbound(&self, wants_input: bool) -> Reply {
         let mut inbound = lock(&self.inbound);
+        if !inbound.orders.is_empty() {
+            return inbound.orders.remove(0);
+        }
         if std::mem::take(&mut inbound.interrupt) {
             return Reply::Interrupt;
         }
@@ -194,30 +231,5 @@ impl DevicePio for CommandRelay {
             // The write fails only on what a guest does to itself.
             let _ = lock(&self.doorbell).write(register, byte);
         }
-    }
-}
-
-impl Outbound {
-    fn print(&mut self, stream: Stream, bytes: &[u8]) -> Result<Reply> {
-        let sink = match stream {
-            Stream::Stdout => &mut self.stdout,
-            Stream::Stderr => &mut self.stderr,
-        };
-        match sink.send(bytes) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(Reply::Closed),
-            sent => sent
-                .map(|()| Reply::Done)
-                .cannot("write the command's output")
-                .or_try("make room for it, or send it elsewhere"),
-        }
-    }
-
-    fn conclude(&mut self, status: u8) -> ExitReason {
-        let Some(cause) = self.first_not_copied.take() else {
-            return ExitReason::Exited(status);
-        };
-        let error = Error::new(format!("cannot copy out {cause}"))
-            .try_this("check that the command makes that file");
-        ExitReason::Failed(if status == 0 { error } else { error.with_status(status) })
     }
 }

@@ -3,6 +3,7 @@
 mod command;
 mod copy_out;
 mod descriptions;
+mod outbound;
 mod port;
 #[cfg(test)]
 mod tests;
@@ -10,4 +11,5 @@ mod tests;
 pub use self::command::{CANNOT_RUN, CommandRelay, CommandState};
 pub use self::copy_out::CopyOut;
 pub use self::descriptions::{Listener, UpdateSink};
+pub use self::outbound::Delivery;
 pub use self::port::AgentPort;

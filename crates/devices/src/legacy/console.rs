@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 use vm_device::DevicePio;
 use vm_device::bus::PioAddress;
-use vmm_error::{Context, Remedy, Result};
+use vmm_error::{Error, Result};
 
 use super::uart::{Uart, UartState};
 use crate::exit::{ExitEvent, ExitReason};
@@ -27,8 +27,8 @@ struct Port {
 
 enum Output {
     Nowhere,
-    /// A failure to write to a file ends the VM.
     File(Sink),
+    Failed(Error),
     /// A socket's client may go away.
     Client(Sink),
 }
@@ -43,15 +43,30 @@ pub struct Console {
     port: Mutex<Port>,
     /// This lock is taken before that of `port`.
     output: Mutex<Output>,
+    /// A command may still finish when its console cannot be written. Any other VM ends then.
+    has_command: bool,
     exit: Arc<ExitEvent>,
 }
 
 impl Console {
-    pub fn new(interrupt: Interrupt, output: Option<Sink>, exit: &Arc<ExitEvent>) -> Self {
+    pub fn new(
+        interrupt: Interrupt,
+        output: Option<Sink>,
+        has_command: bool,
+        exit: &Arc<ExitEvent>,
+    ) -> Self {
         let uart = Uart::new(interrupt, Vec::new());
         let port = Port { uart, backlog: VecDeque::new(), recent_output: VecDeque::new() };
         let output = output.map_or(Output::Nowhere, Output::File).into();
-        Self { port: port.into(), output, exit: exit.clone() }
+        Self { port: port.into(), output, has_command, exit: exit.clone() }
+    }
+
+    /// Why the console of a command's guest could not be written, if so.
+    pub fn take_failure(&self) -> Option<Error> {
+        match std::mem::replace(&mut *lock(&self.output), Output::Nowhere) {
+            Output::Failed(error) => Some(error),
+            _ => None,
+        }
     }
 
     /// Gives a client the recent output, and all from now on. The last client must have been hung
@@ -89,9 +104,17 @@ impl Console {
         drop(port);
 
         match &mut *output {
-            Output::Nowhere => {}
-            Output::File(file) => (file.send(&[byte]).cannot("write the guest's console"))
-                .or_try("make room for it, or --serial null")?,
+            Output::Nowhere | Output::Failed(_) => {}
+            Output::File(file) => {
+                if let Err(cause) = file.send(&[byte]) {
+                    let error =
+                        Error::cannot("write the guest's console", cause).try_this("--serial null");
+                    if !self.has_command {
+                        return Err(error);
+                    }
+                    *output = Output::Failed(error);
+                }
+            }
             Output::Client(client) => {
                 if client.send(&[byte]).is_err() {
                     *output = Output::Nowhere;
@@ -159,7 +182,8 @@ mod tests {
 
     #[test]
     fn input_waits_until_the_guest_raises_rts() {
-        let console = Console::new(Interrupt::new().unwrap(), None, &ExitEvent::new().unwrap());
+        let console =
+            Console::new(Interrupt::new().unwrap(), None, false, &ExitEvent::new().unwrap());
         let read = |register| {
             let mut byte = [0];
             console.pio_read(PioAddress(0), register, &mut byte);

@@ -26,9 +26,6 @@ const NMI_REASON_PORT: u16 = 0x61;
 /// Makes a panic reset the machine at once, and as a warm boot, which no other reset is.
 pub const KERNEL_ARGUMENTS: &str = "panic=-1 reboot=panic_warm";
 
-/// The line of the ACPI event device that reports the power button. No keyboard needs it.
-pub const BUTTON_IRQ: u32 = 1;
-
 pub struct Power(pub Arc<ExitEvent>);
 
 impl Power {

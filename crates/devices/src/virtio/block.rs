@@ -22,7 +22,7 @@ const MAX_SEGMENT_SIZE: u32 = 256 << 10;
 
 pub struct Block {
     file: File,
-    sectors: u64,
+    size: u64,
     readonly: bool,
     serial: String,
     /// A guest that does not know of flushes must find every write durable.
@@ -56,9 +56,18 @@ impl Block {
             return refuse("another VM has it", "stop that VM, or give both readonly=on");
         }
 
-        let sectors = file.seek(SeekFrom::End(0)).cannot(&action)? / SECTOR_SIZE;
+        let size = file.seek(SeekFrom::End(0)).cannot(&action)?;
         let (read, written) = Default::default();
-        Ok(Self { file, sectors, readonly, serial, writes_through: true, read, written })
+        Ok(Self { file, size, readonly, serial, writes_through: true, read, written })
+    }
+
+    fn sectors(&self) -> u64 {
+        self.size / SECTOR_SIZE
+    }
+
+    /// How many bytes follow the last whole sector.
+    pub fn hidden_tail(&self) -> u64 {
+        self.size % SECTOR_SIZE
     }
 
     /// Returns the length, if all of it was moved.
@@ -70,7 +79,7 @@ impl Block {
     ) -> Option<usize> {
         let length = data.len();
         let end = sector.checked_add(length as u64 / SECTOR_SIZE)?;
-        if end > self.sectors
+        if end > self.sectors()
             || !(length as u64).is_multiple_of(SECTOR_SIZE)
             || length > (MAX_SEGMENTS * MAX_SEGMENT_SIZE) as usize
         {
@@ -129,7 +138,7 @@ impl VirtioDevice for Block {
 
     fn config(&self) -> Vec<u8> {
         let limits = [MAX_SEGMENT_SIZE, MAX_SEGMENTS].map(u32::to_le_bytes).concat();
-        [&self.sectors.to_le_bytes()[..], &limits].concat()
+        [&self.sectors().to_le_bytes()[..], &limits].concat()
     }
 
     fn negotiated(&mut self, features: u64) {

@@ -8,7 +8,7 @@ use perf_event::events::Raw;
 use perf_event::{Builder, Counter};
 
 use super::rapl::read_number;
-use crate::descriptors::{self, RAISE_THE_LIMIT};
+use crate::descriptors;
 use vmm_error::{Context, Remedy, Result};
 
 /// The unit of `/proc/stat`.
@@ -74,9 +74,7 @@ impl Cpus {
         let source = match numbers.iter().map(|&cpu| open_registers(cpu)).collect() {
             Ok(registers) => Source::Registers(registers),
             Err(error) if descriptors::ran_out(&error) => {
-                return Err(error)
-                    .cannot("read how busy the host's CPUs are")
-                    .or_try(RAISE_THE_LIMIT);
+                return Err(error).cannot("read how busy the host's CPUs are");
             }
             Err(_) => Source::Scheduler,
         };

@@ -4,6 +4,5 @@ mod plan;
 mod profiler;
 mod vcpu;
 
-pub use self::plan::is_perf_record;
 pub use self::profiler::Profiler;
 pub use self::vcpu::read_msr;

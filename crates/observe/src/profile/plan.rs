@@ -1,8 +1,5 @@
 //! Decides how a profile is taken.
 
-use std::ffi::OsString;
-use std::path::Path;
-
 use vm_profile::format::Source;
 use vpmu_core::{Mode, Scope};
 
@@ -23,10 +20,6 @@ pub struct HostsPmu {
     /// Host perf and guests with passthrough take turns on it.
     pub is_shared: bool,
     pub is_hybrid: bool,
-}
-
-pub fn is_perf_record(program: &Path, args: &[OsString]) -> bool {
-    program.ends_with("perf") && args.first().is_some_and(|verb| verb == "record")
 }
 
 /// The host's counters stand still while a guest's registers are loaded, and only `mediated` gives

@@ -15,7 +15,7 @@ use vpmu_core::{Mode, Owner, Scope};
 use super::plan::{HostsPmu, plan};
 use super::vcpu::VcpuSampler;
 use crate::config::{Delegation, Profile};
-use crate::descriptors::{self, RAISE_THE_LIMIT};
+use crate::descriptors;
 use crate::target::{Target, VcpuObserver};
 
 pub struct Profiler {
@@ -28,8 +28,6 @@ pub struct Profiler {
     /// The samplers of the threads that run no vCPU.
     samplers: Vec<ThreadSampler>,
     agent: Arc<AgentPort>,
-    /// Where the guest's own recordings may turn up.
-    copy_out: Vec<PathBuf>,
 }
 
 /// Opens the events of each thread, the vCPUs' first, and completes the setting with them.
@@ -57,7 +55,7 @@ fn open_samplers(
     match tracepoint {
         Ok(tracepoint) => setting.exit_names = tracepoint.names,
         Err(error) if descriptors::ran_out(&error) => {
-            return Err(error).cannot("sample the VM's exits").or_try(RAISE_THE_LIMIT);
+            return Err(error).cannot("sample the VM's exits");
         }
         Err(error) => setting.notes.push(format!(
             "VM exits are missing, as the tracepoint kvm:kvm_exit gave: {error}; record as root, with tracefs mounted"
@@ -127,7 +125,6 @@ impl Profiler {
             recorder,
             samplers,
             agent: agent.clone(),
-            copy_out: if is_full { target.copy_out.clone() } else { Vec::new() },
         };
         Ok((profiler, observers))
     }
@@ -148,9 +145,11 @@ impl Profiler {
         self.recorder.flush();
     }
 
-    /// Call this for a command that has ended, and whose results have been copied out.
-    pub fn adopt_recordings(&self) {
-        self.copy_out.iter().enumerate().for_each(|(index, path)| self.recorder.adopt(path, index));
+    /// Keeps those of a command's results that are recordings, if the guest samples itself.
+    pub fn adopt_recordings(&self, results: &[PathBuf]) {
+        if self.delegation == Delegation::Full {
+            results.iter().enumerate().for_each(|(index, path)| self.recorder.adopt(path, index));
+        }
     }
 
     pub fn finish(mut self) -> Result<()> {

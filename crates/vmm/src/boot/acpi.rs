@@ -1,5 +1,5 @@
-//! The ACPI tables of a hardware-reduced machine: CPUs, an I/O APIC, serial ports, virtio devices and
-//! power control.
+//! The ACPI tables of a hardware-reduced machine: CPUs, an I/O APIC, serial ports, virtio devices,
+//! power control and a generation ID.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -9,8 +9,9 @@ use acpi_tables::madt::{
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
-use acpi_tables::{Aml, aml};
+use acpi_tables::{Aml, AmlSink, aml};
 use agent::protocol::ACPI_OEM_ID as OEM_ID;
+use devices::legacy::acpi_events::AcpiEvents;
 use devices::legacy::power;
 use devices::legacy::uart::ComPort;
 use vm_device::bus::MmioRange;
@@ -49,12 +50,37 @@ pub fn tables(cpus: u32, resources: &Resources) -> Vec<u8> {
     bytes
 }
 
+struct Encoded(Vec<u8>);
+
+impl Aml for Encoded {
+    fn to_aml_bytes(&self, sink: &mut dyn AmlSink) {
+        sink.vec(&self.0);
+    }
+}
+
+/// Gives the port of [`AcpiEvents`] the name `EVTS`.
+fn events_register() -> Vec<u8> {
+    let mut code = Vec::new();
+    aml::OpRegion::new("EVTR".into(), aml::OpRegionSpace::SystemIO, &AcpiEvents::PORT, &aml::ONE)
+        .to_aml_bytes(&mut code);
+    aml::Field::new(
+        "EVTR".into(),
+        aml::FieldAccessType::Byte,
+        aml::FieldLockRule::NoLock,
+        aml::FieldUpdateRule::WriteAsZeroes,
+        vec![aml::FieldEntry::Named(*b"EVTS", 8)],
+    )
+    .to_aml_bytes(&mut code);
+    code
+}
+
 fn dsdt(resources: &Resources) -> Sdt {
     const HEADER_SIZE: u32 = 36;
     const WITH_64_BIT_INTEGERS: u8 = 2;
-    const BUTTON_PRESSED: u8 = 0x80;
+    /// Each kind of device gives this its own meaning.
+    const DEVICE_EVENT: u8 = 0x80;
 
-    let mut code = Vec::new();
+    let mut code = events_register();
     let mut add_device = |name: &str,
                           model: &dyn Aml,
                           instance: u32,
@@ -91,12 +117,29 @@ fn dsdt(resources: &Resources) -> Sdt {
             &[],
         );
     }
-    // The power button is the only source of the generic event device, which so needs no register.
+    let register = aml::Path::new("\\EVTS");
     add_device("PWRB", &aml::EISAName::new("PNP0C0C"), 0, Vec::new(), &[]);
-    let button = aml::Path::new("\\_SB_.PWRB");
-    let notify = aml::Notify::new(&button, &BUTTON_PRESSED);
-    let handler = aml::Method::new("_EVT".into(), 1, true, vec![&notify]);
-    add_device("GED_", &"ACPI0013", 0, vec![&interrupt(power::BUTTON_IRQ)], &[&handler]);
+    // Microsoft's "Virtual Machine Generation ID" has the address in two halves.
+    let address = aml::Package::new(vec![&layout::GENERATION_ID, &aml::ZERO]);
+    let (tell_the_vmm, give_address) =
+        (aml::Store::new(&register, &aml::ONE), aml::Return::new(&address));
+    let method = aml::Method::new("ADDR".into(), 0, false, vec![&tell_the_vmm, &give_address]);
+    let compatible = aml::Name::new("_CID".into(), &"VM_Gen_Counter");
+    add_device("VGEN", &"VMGENCTR", 0, Vec::new(), &[&compatible, &method]);
+
+    let (pending, mut handler) = (aml::Local(0), Vec::new());
+    aml::Store::new(&pending, &register).to_aml_bytes(&mut handler);
+    for (event, device) in
+        [(AcpiEvents::NEW_GENERATION, "\\_SB_.VGEN"), (AcpiEvents::POWER_BUTTON, "\\_SB_.PWRB")]
+    {
+        let (is_pending, device) =
+            (aml::And::new(&aml::ZERO, &pending, &event), aml::Path::new(device));
+        aml::If::new(&is_pending, vec![&aml::Notify::new(&device, &DEVICE_EVENT)])
+            .to_aml_bytes(&mut handler);
+    }
+    let handler = Encoded(handler);
+    let handler = aml::Method::new("_EVT".into(), 1, true, vec![&handler]);
+    add_device("GED_", &"ACPI0013", 0, vec![&interrupt(AcpiEvents::IRQ)], &[&handler]);
     aml::Name::new("_S5_".into(), &aml::Package::new(vec![&power::SLEEP_TYPE_OFF]))
         .to_aml_bytes(&mut code);
 

@@ -14,6 +14,8 @@ pub const STACK: u64 = 0x8_0000;
 /// From here to 1 MiB is the firmware's on a PC, and not reported as RAM.
 pub const FIRMWARE: u64 = 0x9_fc00;
 pub const ACPI_TABLES: u64 = 0xe_0000;
+/// Sixteen random bytes, which change at each restore.
+pub const GENERATION_ID: u64 = 0xe_fff0;
 pub const KERNEL: u64 = 0x10_0000;
 
 /// From here to 4 GiB is left to devices, and RAM resumes above.

@@ -5,6 +5,7 @@ pub mod acpi;
 pub mod entry;
 mod file;
 mod find_kernel;
+mod identity;
 mod initramfs;
 mod kernel;
 pub mod layout;

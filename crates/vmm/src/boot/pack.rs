@@ -8,9 +8,10 @@ use agent::protocol::{AGENT_PATH, JOB_PATH, Job};
 use devices::agent::CANNOT_RUN;
 use guest_image::{Image, find_program};
 use nix::sys::stat::fstat;
-
-use crate::config::Command;
 use vmm_error::{Context, Error, Remedy, Result};
+
+use super::identity;
+use crate::config::Command;
 
 const NOT_FOUND: u8 = 127;
 
@@ -24,7 +25,7 @@ fn is_pipe(stream: impl AsFd) -> bool {
 }
 
 /// `copy_out` holds absolute paths.
-pub fn pack(command: &Command, copy_out: &[PathBuf]) -> Result<Image> {
+pub fn pack(command: &Command, copy_out: &[PathBuf], has_initramfs: bool) -> Result<Image> {
     let packing = |remedy: &'static str| {
         move |error: guest_image::Error| Error::caused_by(error).try_this(remedy)
     };
@@ -50,6 +51,11 @@ pub fn pack(command: &Command, copy_out: &[PathBuf]) -> Result<Image> {
     // The agent goes at its own path, so that its loader finds the same libraries.
     image.add_program(&agent).map_err(packing("install vmm-passthrough again"))?;
     image.add_link(AGENT_PATH.as_ref(), &agent);
+    // The C library needs these for `system` and `localtime`. They must not hide an initramfs's own.
+    if !has_initramfs {
+        let _ = image.add_program("/bin/sh".as_ref());
+        let _ = image.add_host_path("/etc/localtime".as_ref());
+    }
     image.add_host_path(&folder).map_err(packing("run from another folder"))?;
     for path in &command.copy {
         image.add_tree(path).map_err(packing("check the paths given to --copy"))?;
@@ -70,7 +76,9 @@ pub fn pack(command: &Command, copy_out: &[PathBuf]) -> Result<Image> {
         settings: PERF_LIMITS
             .iter()
             .filter_map(|&path| Some((path.into(), fs::read_to_string(path).ok()?)))
+            .chain([("/proc/sys/kernel/hostname".into(), identity::host_name())])
             .collect(),
+        default_files: identity::files(),
     };
     image.add_bytes(
         JOB_PATH.as_ref(),

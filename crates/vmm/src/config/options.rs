@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use observe::{Energy, Profile};
 use serde::{Deserialize, Serialize};
@@ -60,13 +61,16 @@ pub struct Config {
     pub energy: Option<Energy>,
     /// A host program to run in the guest.
     pub command: Option<Command>,
+    /// How long the command has to finish after SIGTERM or SIGHUP. The default is five seconds.
+    pub stop_timeout: Option<Duration>,
     /// A snapshot to start from. It decides the guest's memory, vCPUs and devices.
     pub restore: Option<Restore>,
     /// Where to serve the REST API. With nothing to boot, the VMM waits there to be given a VM.
     pub api_socket: Option<PathBuf>,
     /// What the VMM's own threads may ask of the kernel.
     pub seccomp: Seccomp,
-    /// Whether the calling thread is filtered too. Nothing can undo that.
+    /// Whether the calling thread is filtered too. Nothing can undo that. If the VM then fails, the
+    /// thread's signals stay blocked, so that it can tell the user.
     pub seccomp_on_caller: bool,
 }
 

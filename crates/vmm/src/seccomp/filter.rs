@@ -68,6 +68,39 @@ mod tests {
 
     use super::*;
 
+    /// The filter outlasts a thread's work, so this one gets a thread of its own.
+    #[test]
+    fn no_spelling_of_a_path_needs_a_call_that_the_filters_lack() {
+        let folder = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink(".", folder.path().join("link")).unwrap();
+        let command = crate::config::Command {
+            copy_out: vec!["x".into()],
+            ..crate::config::Command::new("", [""; 0])
+        };
+        let profile = Some(observe::Profile::new("p"));
+        let config = Config { command: Some(command), profile, ..Config::default() };
+        for role in [Role::Main, Role::Vcpu] {
+            let filter = Filter::new(role, &config, &config.vm_config()).unwrap();
+            let use_paths = || {
+                filter.apply().unwrap();
+                for spelling in ["a", "a/", "a/.", "./a//", "a/../a", "link/a/", "a/b/.."] {
+                    let path = folder.path().join(spelling);
+                    fs::create_dir_all(folder.path().join("a/b")).unwrap();
+                    let real = fs::canonicalize(&path).unwrap();
+                    assert!(real.is_dir() && !path.is_symlink() && env::current_dir().is_ok());
+                    tempfile::NamedTempFile::new_in(&path)
+                        .unwrap()
+                        .persist(path.join("f"))
+                        .unwrap();
+                    assert_eq!(fs::read_dir(&path).unwrap().count(), 2);
+                    fs::remove_file(path.join("f")).unwrap();
+                    fs::remove_dir(real.join("b")).unwrap();
+                }
+            };
+            std::thread::scope(|scope| scope.spawn(use_paths).join().unwrap());
+        }
+    }
+
     /// The test runs itself again, since the filter ends the process.
     #[test]
     fn device_thread_that_opens_a_file_ends_the_process_with_a_message() {

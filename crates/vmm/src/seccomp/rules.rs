@@ -8,7 +8,7 @@ use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule, TargetArch,
 };
-use vpmu_core::{Scope, Thread};
+use vpmu_core::{Mode, Request, Scope, Thread};
 
 use super::ioctls::*;
 use crate::config::{Config, Serial, VmConfig};
@@ -33,15 +33,28 @@ const EVERY_THREAD: &[c_long] = &[
     SYS_exit_group,
 ];
 const SERVING_QUEUES: &[c_long] = &[SYS_preadv2, SYS_pwritev2, SYS_fdatasync, SYS_read];
-const CREATING_FILES: &[c_long] = &[
+/// All that the C library and `std::fs` make of a path, whatever its spelling. For example,
+/// `realpath` checks access after a trailing slash, and `getcwd` reads folders if the path is long.
+const USING_PATHS: &[c_long] = &[
     SYS_openat,
     SYS_open,
     SYS_statx,
     SYS_newfstatat,
+    SYS_fstat,
+    SYS_access,
+    SYS_faccessat,
+    SYS_faccessat2,
+    SYS_readlink,
+    SYS_readlinkat,
+    SYS_getcwd,
+    SYS_getdents64,
+    SYS_lseek,
     SYS_mkdir,
+    SYS_rmdir,
+    SYS_rename,
     SYS_renameat,
     SYS_unlink,
-    SYS_getcwd,
+    SYS_unlinkat,
     SYS_getrandom,
     SYS_fsync,
 ];
@@ -57,9 +70,6 @@ const SUPERVISING: &[c_long] = &[
     SYS_clock_nanosleep,
     SYS_wait4,
 ];
-/// Opening events, finding the energy counters, and copying the guest's recordings.
-const OBSERVING: &[c_long] =
-    &[SYS_perf_event_open, SYS_lseek, SYS_readlink, SYS_fstat, SYS_getdents64];
 /// Starting threads and the terminal's guardian, and opening devices and the console's socket.
 const CREATING_VMS: &[c_long] = &[
     SYS_clone,
@@ -77,7 +87,6 @@ const CREATING_VMS: &[c_long] = &[
     SYS_epoll_create1,
     SYS_fcntl,
     SYS_flock,
-    SYS_access,
     SYS_uname,
     SYS_getuid,
     SYS_pipe,
@@ -184,7 +193,7 @@ impl Rules {
         match role {
             Role::Device => rules.allow(&[SERVING_QUEUES, &[SYS_epoll_wait]].concat()),
             Role::Vcpu => rules.allow_running_a_vcpu(options, vm),
-            Role::Main => rules.allow_supervising(options),
+            Role::Main => rules.allow_supervising(options, vm),
         }
         rules
     }
@@ -196,7 +205,7 @@ impl Rules {
             self.allow(SERVING_QUEUES);
         }
         if !vm.copy_out().is_empty() {
-            self.allow(CREATING_FILES);
+            self.allow(USING_PATHS);
         }
         if options.may_profile() {
             self.allow_numbered(&[KVM_GET_SREGS, KVM_GET_MSRS]);
@@ -209,7 +218,7 @@ impl Rules {
         }
     }
 
-    fn allow_supervising(&mut self, options: &Config) {
+    fn allow_supervising(&mut self, options: &Config, vm: &VmConfig) {
         self.allow(SUPERVISING);
         self.allow_fcntls(&[F_DUPFD_CLOEXEC]);
         self.allow_if(SYS_tgkill, 0, Eq, std::process::id().into());
@@ -225,8 +234,13 @@ impl Rules {
         if matches!(options.serial, Some(Serial::Socket(_))) || options.api_socket.is_some() {
             self.allow(&[SYS_accept4, SYS_recvfrom, SYS_sendto, SYS_shutdown]);
         }
+        // This finds out whether an emulated PMU can have its counters.
+        if vm.pmu.mode.0 == Request::Exactly(Mode::Emulated) {
+            self.allow(&[SYS_perf_event_open]);
+            self.allow_numbered(&[PERF_EVENT_IOC_ID]);
+        }
         if options.may_profile() || options.may_meter() {
-            self.allow(&[OBSERVING, CREATING_FILES].concat());
+            self.allow(&[USING_PATHS, &[SYS_perf_event_open]].concat());
             self.allow_fcntls(&[F_SETFL, F_SETSIG, F_SETOWN_EX]);
             self.allow_numbered(&[
                 PERF_EVENT_IOC_ENABLE,

@@ -77,7 +77,7 @@ impl<R: Read> Summed<R> {
 
 /// The new snapshot replaces an older one only once it is whole, and on the disk.
 pub fn save(folder: &Path, state: &[u8], memory: &GuestMemoryMmap) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
+    fs::create_dir_all(folder.components().as_path())?;
     let file = NamedTempFile::with_prefix_in(format!(".{NAME}."), folder)?;
     encode(BufWriter::new(file.as_file()), state, memory)?;
     file.as_file().sync_all()?;

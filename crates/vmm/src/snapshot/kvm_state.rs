@@ -1,14 +1,18 @@
 //! What KVM holds of a VM and its vCPUs.
 
+use std::time::{Duration, SystemTime};
+
 use kvm_bindings::*;
 use kvm_ioctls::VmFd;
 use observe::read_msr;
 use serde::{Deserialize, Serialize};
+use vm_memory::GuestMemoryMmap;
+use vmm_error::{Context, Error, Remedy, Result};
 use vpmu_core::{Cpu, PmuState, Vendor, VmPmu};
 use x86::msr;
 
+use super::elapsed::{WALL_CLOCK_MSR, time_by_kvmclock};
 use crate::vcpu::Vcpu;
-use vmm_error::{Context, Error, Remedy, Result};
 
 const LIKE_HOST: &str = "restore it on a host with the same kind of CPU";
 
@@ -16,6 +20,8 @@ const LIKE_HOST: &str = "restore it on a host with the same kind of CPU";
 pub struct VmState {
     interrupt_controllers: Vec<kvm_irqchip>,
     clock_nanoseconds: u64,
+    /// Version 1 lacks this.
+    saved_at: Option<SystemTime>,
 }
 
 impl VmState {
@@ -28,16 +34,26 @@ impl VmState {
         Ok(Self {
             interrupt_controllers: chips.into_iter().map(controller).collect::<Result<_>>()?,
             clock_nanoseconds: vm.get_clock().cannot("save the guest's clock")?.clock,
+            saved_at: Some(SystemTime::now()),
+        })
+    }
+
+    /// Call this before the vCPUs are restored, which makes KVM rewrite what it told the guest.
+    pub fn saved_at(&self, vcpus: &[VcpuState], memory: &GuestMemoryMmap) -> Option<SystemTime> {
+        self.saved_at.or_else(|| {
+            let (_, address) = vcpus.first()?.msrs.iter().find(|msr| msr.0 == WALL_CLOCK_MSR)?;
+            time_by_kvmclock(memory, *address, self.clock_nanoseconds)
         })
     }
 
     /// The I/O APIC may deliver what was pending, so the local APICs come first.
-    pub fn restore(&self, vm: &VmFd) -> Result<()> {
+    pub fn restore(&self, vm: &VmFd, elapsed: Duration) -> Result<()> {
         for chip in &self.interrupt_controllers {
             vm.set_irqchip(chip).cannot("restore an interrupt controller")?;
         }
-        let clock = kvm_clock_data { clock: self.clock_nanoseconds, ..Default::default() };
-        vm.set_clock(&clock).cannot("restore the guest's clock")
+        let clock = advanced(self.clock_nanoseconds, elapsed, 1_000_000);
+        vm.set_clock(&kvm_clock_data { clock, ..Default::default() })
+            .cannot("restore the guest's clock")
     }
 }
 
@@ -69,6 +85,12 @@ fn mtrrs() -> impl Iterator<Item = u32> {
         .chain(fixed)
         .chain(msr::IA32_MTRR_FIX4K_C0000..=msr::IA32_MTRR_FIX4K_F8000)
         .chain([msr::IA32_MTRR_DEF_TYPE])
+}
+
+/// What a counter that runs at this rate shows after the time has passed.
+fn advanced(counter: u64, elapsed: Duration, kilohertz: u32) -> u64 {
+    let ticks = elapsed.as_nanos() * u128::from(kilohertz) / 1_000_000;
+    counter.wrapping_add(ticks.try_into().unwrap_or(0))
 }
 
 fn one_msr(index: u32, data: u64) -> Msrs {
@@ -135,7 +157,7 @@ impl VcpuState {
     }
 
     /// Restores all but the PMU.
-    pub fn restore(&self, Vcpu { fd: vcpu, xsave, .. }: &Vcpu) -> Result<()> {
+    pub fn restore(&self, Vcpu { fd: vcpu, xsave, .. }: &Vcpu, elapsed: Duration) -> Result<()> {
         let set_all = || {
             if vcpu.get_tsc_khz()? != self.tsc_khz {
                 vcpu.set_tsc_khz(self.tsc_khz)?;
@@ -153,7 +175,10 @@ impl VcpuState {
         };
         set_all().cannot("restore a vCPU").or_try(LIKE_HOST)?;
 
-        for &(number, value) in &self.msrs {
+        for &(number, mut value) in &self.msrs {
+            if number == msr::IA32_TIME_STAMP_COUNTER {
+                value = advanced(value, elapsed, self.tsc_khz);
+            }
             // Some MSRs cannot be written, and do no harm while they hold the same, or are absent and zero.
             if vcpu.set_msrs(&one_msr(number, value)) != Ok(1)
                 && read_msr(vcpu, number).unwrap_or(0) != value

@@ -1,5 +1,6 @@
 //! Saves a paused VM, and makes it again.
 
+mod elapsed;
 mod file;
 mod kvm_state;
 mod state;

@@ -1,13 +1,14 @@
 //! All of a snapshot but the guest's memory.
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vmm_error::{Context, Error, Kind, Remedy, Result};
 use vpmu_core::Mode;
 
 use super::kvm_state::{VcpuState, VmState};
-use super::{file, v1};
+use super::{elapsed, file, v1};
 use crate::config::{Config, VmConfig};
 use crate::device_manager::DevicesState;
 use crate::kvm::Host;
@@ -77,10 +78,11 @@ pub fn restore<T>(
             .try_this(format!("--pmu mode={}, which it was saved in", saved.mode.0))
             .in_field("pmu.mode"));
     }
-    host.plan.notice().map(notify);
+    host.plan.notice().map(&mut *notify);
 
     let prepared = prepare(&config)?;
-    let mut vm = Vm::new(host, config, options, |vm, _| {
+    let mut gap = Ok(Duration::ZERO);
+    let mut vm = Vm::new(host, config, options, notify, |vm, _| {
         memory.load_into(&vm.memory).cannot(&action).map_err(unusable)?;
         let create = |(index, state): (u32, &VcpuState)| {
             vm.create_vcpu(index, &state.cpuid(&vm.host.cpuid, &vm.pmu)?)
@@ -88,11 +90,18 @@ pub fn restore<T>(
         // KVM keeps TSCs in step if each is set close to the last one written. Creating a vCPU counts
         // as writing zero, so all are created before any is set.
         let created = (0..).zip(&vcpus).map(create).collect::<Result<Vec<_>>>()?;
-        created.iter().zip(&vcpus).try_for_each(|(vcpu, state)| state.restore(vcpu))?;
+        gap = elapsed::since(vm_state.saved_at(&vcpus, &vm.memory));
+        let gap = gap.clone().unwrap_or_default();
+        created.iter().zip(&vcpus).try_for_each(|(vcpu, state)| state.restore(vcpu, gap))?;
         Ok(created)
     })?;
     vm.vcpus.each(move |vcpu| vcpus[vcpu.index as usize].restore_pmu(vcpu))?;
-    vm_state.restore(&vm.kvm.fd)?;
+    vm_state.restore(&vm.kvm.fd, gap.inspect_err(|notice| notify(notice)).unwrap_or_default())?;
     vm.devices.restore(devices)?;
+    if !vm.devices.reseed(&vm.kvm.memory)? {
+        notify(
+            "the guest's random numbers may repeat those of other restores until it reseeds, as Linux does each minute; boot it in this release, with a kernel that has VMGENID",
+        );
+    }
     Ok((vm, prepared))
 }

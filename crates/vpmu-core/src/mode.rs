@@ -99,12 +99,12 @@ impl fmt::Display for Request {
 impl FromStr for Request {
     type Err = UnknownMode;
 
-    /// Parses a mode's name, `passthrough` or `auto`.
+    /// Parses a mode's name, `passthrough` or `auto`, in any case.
     fn from_str(name: &str) -> Result<Self, UnknownMode> {
-        match Mode::ALL.iter().find(|mode| mode.name() == name) {
+        match Mode::ALL.iter().find(|mode| mode.name().eq_ignore_ascii_case(name)) {
             Some(&mode) => Ok(Self::Exactly(mode)),
-            None if name == "auto" => Ok(Self::Auto),
-            None if name == "passthrough" => Ok(Self::Passthrough),
+            None if name.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            None if name.eq_ignore_ascii_case("passthrough") => Ok(Self::Passthrough),
             None => Err(UnknownMode(name.to_owned())),
         }
     }

@@ -1,15 +1,17 @@
 //! The `vmm-passthrough` command.
 
 mod args;
+mod cloud_hypervisor;
 mod output;
 mod report;
+mod settings;
 mod trace;
 mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use vmm_passthrough::{Diagnosis, Ending};
 
 use crate::args::{Args, Subcommand};
@@ -72,7 +74,7 @@ fn run_subcommand(subcommand: &Subcommand) -> ExitCode {
 fn main() -> ExitCode {
     vmm_passthrough::serve_as_guest_init();
 
-    let args = Args::parse();
+    let args = Args::read();
     if let Some(subcommand) = &args.subcommand {
         return run_subcommand(subcommand);
     }

@@ -8,6 +8,8 @@ use std::process::ExitCode;
 use crate::output::{fail, warn};
 
 pub fn run(path: &Path, counts: bool) -> ExitCode {
+    // `perf record --kcore` writes a folder.
+    let path = &if path.is_dir() { path.join("data") } else { path.into() };
     let input: Box<dyn Read> = match (path == Path::new("-"), File::open(path)) {
         (true, _) => Box::new(io::stdin().lock()),
         (false, Ok(file)) => Box::new(file),

@@ -1,52 +1,20 @@
-//! The values of options: one `key=value,key=value` grammar, and sizes.
+//! The values of options.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use vmm::MacAddress;
 use vmm_passthrough::{Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer};
-use vpmu_core::{Event, EventFilter, Request, Scope};
+use vpmu_core::{Event, Request, Scope};
 
-type Result<T> = std::result::Result<T, String>;
+use crate::cloud_hypervisor::{self, MAKE_A_TAP, nothing};
+use crate::settings::{Result, on_or_off, settings, split_list};
 
 /// The size of glibc's `cpu_set_t`.
 const MAX_HOST_CPUS: usize = 1024;
-
-/// Splits at the commas that are not inside brackets.
-fn split_list(text: &str) -> impl Iterator<Item = &str> {
-    let mut depth = 0_usize;
-    let is_separator = move |letter| {
-        match letter {
-            '[' => depth += 1,
-            ']' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        letter == ',' && depth == 0
-    };
-    text.split(is_separator).map(str::trim)
-}
-
-/// The values of `keys`, in their order. Words with no key continue the list before them, or at the
-/// start are the first key's value.
-fn settings<const N: usize>(text: &str, keys: [&str; N]) -> Result<[Option<String>; N]> {
-    let mut values = [const { None::<String> }; N];
-    let mut current = 0;
-    for setting in split_list(text) {
-        let Some((key, value)) = setting.split_once('=') else {
-            let list = values[current].take();
-            values[current] = Some(list.map_or(setting.into(), |list| format!("{list},{setting}")));
-            continue;
-        };
-        current = keys.iter().position(|&known| known == key.trim()).ok_or_else(|| {
-            format!("{key:?} is not a setting of this option: use {}=", keys.join("= or "))
-        })?;
-        if values[current].replace(value.trim().into()).is_some() {
-            return Err(format!("{key}= is given twice: leave one out"));
-        }
-    }
-    Ok(values)
-}
 
 fn size(text: &str) -> Result<u64> {
     let invalid = || format!("{text:?} is not a size: write it as 512M, 1G or 1GiB");
@@ -72,18 +40,9 @@ fn size(text: &str) -> Result<u64> {
         .map_err(|_| format!("{text:?} is too large"))
 }
 
-/// A setting that is off unless it is given.
-fn switch(key: &str, value: Option<&str>) -> Result<bool> {
-    match value {
-        Some("on" | "true") => Ok(true),
-        Some("off" | "false") | None => Ok(false),
-        Some(other) => Err(format!("{key}= cannot be {other:?}: use on or off")),
-    }
-}
-
-pub fn memory(text: &str) -> Result<u64> {
-    let [value] = settings(text, ["size"])?;
-    size(&value.unwrap_or_default())
+pub fn memory(text: &OsStr) -> Result<u64> {
+    let [value] = settings(text, ["size"], cloud_hypervisor::memory)?;
+    size(&value.text().unwrap_or_default())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,26 +50,51 @@ pub struct Pmu {
     pub request: Option<Request>,
     pub scope: Option<Scope>,
     pub lbr: Option<bool>,
-    pub filter: Option<EventFilter>,
+    pub allow: Option<Vec<Event>>,
+    pub deny: Option<Vec<Event>>,
 }
 
-pub fn pmu(text: &str) -> Result<Pmu> {
+impl Pmu {
+    /// Joins two `--pmu` options, which may not contradict each other.
+    pub fn and(self, other: Self) -> Result<Self> {
+        fn one<T: PartialEq>(key: &str, first: Option<T>, second: Option<T>) -> Result<Option<T>> {
+            match (first, second) {
+                (Some(first), Some(second)) if first != second => {
+                    Err(format!("--pmu has two values for {key}=: leave one out"))
+                }
+                (first, second) => Ok(first.or(second)),
+            }
+        }
+        let both = |lists: [Option<Vec<Event>>; 2]| {
+            lists.into_iter().flatten().reduce(|first, second| [first, second].concat())
+        };
+        Ok(Self {
+            request: one("mode", self.request, other.request)?,
+            scope: one("scope", self.scope, other.scope)?,
+            lbr: one("lbr", self.lbr, other.lbr)?,
+            allow: both([self.allow, other.allow]),
+            deny: both([self.deny, other.deny]),
+        })
+    }
+}
+
+pub fn pmu(text: &OsStr) -> Result<Pmu> {
     let [mode, scope, lbr, allow, deny] =
-        settings(text, ["mode", "scope", "lbr", "allow", "deny"])?;
-    let scope = match scope.as_deref() {
+        settings(text, ["mode", "scope", "lbr", "allow", "deny"], nothing)?;
+    let scope = match scope.word().as_deref() {
         None => None,
         Some("guest") => Some(Scope::Guest),
         Some("domain") => Some(Scope::Domain),
         Some(other) => return Err(format!("{other:?} is not a scope: use guest or domain")),
     };
-    let lbr = lbr.map(|lbr| switch("lbr", Some(&lbr))).transpose()?;
-    let request =
-        mode.map(|mode| mode.parse::<Request>()).transpose().map_err(|error| error.to_string())?;
-    let (allow, deny) =
-        (allow.as_deref().map(events).transpose()?, deny.as_deref().map(events).transpose()?);
-    let filter = (allow.is_some() || deny.is_some())
-        .then(|| EventFilter::new(allow.as_deref(), &deny.unwrap_or_default()));
-    Ok(Pmu { request, scope, lbr, filter: filter.transpose().map_err(|error| error.to_string())? })
+    let request = mode.text().map(|mode| mode.parse::<Request>());
+    Ok(Pmu {
+        request: request.transpose().map_err(|error| error.to_string())?,
+        scope,
+        lbr: lbr.switch()?,
+        allow: allow.word().as_deref().map(events).transpose()?,
+        deny: deny.word().as_deref().map(events).transpose()?,
+    })
 }
 
 fn events(list: &str) -> Result<Vec<Event>> {
@@ -118,50 +102,69 @@ fn events(list: &str) -> Result<Vec<Event>> {
     names.map(|name| name.trim().parse::<Event>().map_err(|error| error.to_string())).collect()
 }
 
-fn required(key: &str, value: Option<String>) -> Result<String> {
-    value.filter(|value| !value.is_empty()).ok_or_else(|| format!("it needs {key}="))
-}
-
-pub fn disk(text: &str) -> Result<Disk> {
-    let [path, readonly] = settings(text, ["path", "readonly"])?;
-    let mut disk = Disk::new(required("path", path)?);
-    disk.readonly = switch("readonly", readonly.as_deref())?;
+pub fn disk(text: &OsStr) -> Result<Disk> {
+    let [path, readonly] = settings(text, ["path", "readonly"], cloud_hypervisor::disk)?;
+    let mut disk = Disk::new(path.required_path()?);
+    disk.readonly = readonly.switch()?.unwrap_or(false);
     Ok(disk)
 }
 
-pub fn net(text: &str) -> Result<Net> {
-    let [tap, mac] = settings(text, ["tap", "mac"])?;
-    let mut net = Net::new(required("tap", tap)?);
+pub fn net(text: &OsStr) -> Result<Net> {
+    let [tap, mac] = settings(text, ["tap", "mac"], cloud_hypervisor::net)?;
+    let [tap, mac] = [tap, mac].map(|setting| setting.text().filter(|text| !text.is_empty()));
+    let mut net = Net::new(tap.ok_or_else(|| format!("it needs a tap's name: {MAKE_A_TAP}"))?);
     net.mac = mac.map(|text| text.parse::<MacAddress>()).transpose()?.map(|address| address.0);
     Ok(net)
 }
 
-pub fn rng(text: &str) -> Result<PathBuf> {
-    let [source] = settings(text, ["src"])?;
-    required("src", source).map(Into::into)
+pub fn rng(text: &OsStr) -> Result<PathBuf> {
+    let [source] = settings(text, ["src"], cloud_hypervisor::device)?;
+    source.required_path()
 }
 
-pub fn api_socket(text: &str) -> Result<PathBuf> {
-    let [path] = settings(text, ["path"])?;
-    required("path", path).map(Into::into)
+pub fn api_socket(text: &OsStr) -> Result<PathBuf> {
+    let refuse_descriptor = |key: &str, _: &str| {
+        (key == "fd").then(|| Err("Cloud Hypervisor's fd= is not supported: use path=".into()))
+    };
+    let [path] = settings(text, ["path"], refuse_descriptor)?;
+    path.required_path()
 }
 
-pub fn restore(text: &str) -> Result<Restore> {
-    let [url, resume] = settings(text, ["source_url", "resume"])?;
-    let mut restore = Restore::from_url(&required("source_url", url)?)
-        .map_err(|error| format!("{error}: write it as source_url=file:///path/to/folder"))?;
-    restore.resume = switch("resume", resume.as_deref())?;
+pub fn restore(text: &OsStr) -> Result<Restore> {
+    let [url, resume] = settings(text, ["source_url", "resume"], cloud_hypervisor::restore)?;
+    let url = url.required_path()?;
+    let bytes = url.as_os_str().as_bytes();
+    let folder = OsStr::from_bytes(bytes.strip_prefix(b"file://").unwrap_or(bytes));
+    if folder.is_empty() || folder.to_string_lossy().contains("://") {
+        return Err(format!(
+            "{url:?} is not the URL of a folder: write it as source_url=file:///path/to/folder"
+        ));
+    }
+    let mut restore = Restore::new(folder);
+    restore.resume = resume.switch()?.unwrap_or(false);
     Ok(restore)
 }
 
-pub fn profile(text: &str) -> Result<Profile> {
-    let [path, period, delegation] = settings(text, ["path", "period", "delegation"])?;
-    let mut profile = Profile::new(required("path", path)?);
-    if let Some(period) = period {
+/// A whole number, as `5000000`, `5_000_000`, `5,000,000`, `5000k` or `5M`.
+fn count(word: &str) -> Option<u64> {
+    let digits = word.trim_end_matches(['k', 'm', 'g']);
+    let unit = ["", "k", "m", "g"]
+        .into_iter()
+        .zip(0..)
+        .find(|(unit, _)| *unit == &word[digits.len()..])?;
+    let is_grouped = digits.split([',', '_']).skip(1).all(|group| group.len() == 3);
+    let number = digits.replace([',', '_'], "").parse::<u64>().ok().filter(|_| is_grouped)?;
+    number.checked_mul(1000_u64.pow(unit.1))
+}
+
+pub fn profile(text: &OsStr) -> Result<Profile> {
+    let [path, period, delegation] = settings(text, ["path", "period", "delegation"], nothing)?;
+    let mut profile = Profile::new(path.required_path()?);
+    if let Some(period) = period.word() {
         profile.period =
-            period.parse().map_err(|_| format!("{period:?} is not a number of cycles"))?;
+            count(&period).ok_or_else(|| format!("{period:?} is not a number of cycles"))?;
     }
-    profile.delegation = match delegation.as_deref() {
+    profile.delegation = match delegation.word().as_deref() {
         None => None,
         Some("interpretation") => Some(Delegation::Interpretation),
         Some("full") => Some(Delegation::Full),
@@ -172,50 +175,59 @@ pub fn profile(text: &str) -> Result<Profile> {
     Ok(profile)
 }
 
-fn duration(text: &str) -> Result<Duration> {
-    let (number, unit) =
-        text.strip_suffix("ms").map_or((text.trim_end_matches('s'), 1.0), |number| (number, 1e-3));
-    let seconds = number.trim().parse::<f64>().ok().map(|number| number * unit);
+pub fn duration(text: &str) -> Result<Duration> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit.to_ascii_lowercase().as_str() {
+        "ms" => Some(1e-3),
+        "" | "s" | "sec" => Some(1.0),
+        "m" | "min" => Some(60.0),
+        _ => None,
+    };
+    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
     (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
         .ok_or_else(|| format!("{text:?} is not a length of time: write it as 100ms or 5s"))
 }
 
-pub fn energy(text: &str) -> Result<Energy> {
+pub fn energy(text: &OsStr) -> Result<Energy> {
     let [tracer, out, interval, vm, idle, guest] =
-        settings(text, ["tracer", "out", "interval", "vm", "idle", "guest"])?;
+        settings(text, ["tracer", "out", "interval", "vm", "idle", "guest"], nothing)?;
     let mut energy = Energy::default();
-    energy.tracer = match tracer.as_deref() {
-        None | Some("auto") => Tracer::Auto,
+    energy.tracer = match tracer.word().as_deref() {
+        None | Some("auto" | "on") => Tracer::Auto,
         Some("cr3") => Tracer::Cr3,
         Some("pt") => Tracer::Pt,
         Some(other) => return Err(format!("{other:?} is not a tracer: use cr3, pt or auto")),
     };
     let watts = |text: String| {
-        text.trim_end_matches('W').parse().map_err(|_| format!("{text:?} is not a number of watts"))
+        let number = text.trim_end_matches(['w', ' ']);
+        number.parse().map_err(|_| format!("{text:?} is not a number of watts"))
     };
-    energy.interval = interval.as_deref().map_or(Ok(energy.interval), duration)?;
-    energy.idle_watts = idle.map(watts).transpose()?;
-    energy.tells_guest = switch("guest", guest.as_deref())?;
-    (energy.out, energy.vm) = (out.map(Into::into), vm);
+    energy.interval = interval.text().as_deref().map_or(Ok(energy.interval), duration)?;
+    energy.idle_watts = idle.word().map(watts).transpose()?;
+    energy.tells_guest = guest.switch()?.unwrap_or(false);
+    (energy.out, energy.vm) = (out.path(), vm.text());
     Ok(energy)
 }
 
 pub fn seccomp(text: &str) -> Result<Seccomp> {
-    match text {
-        "true" => Ok(Seccomp::On),
-        "log" => Ok(Seccomp::Log),
-        "false" => Ok(Seccomp::Off),
-        _ => Err("use true, false or log".into()),
+    match on_or_off(text) {
+        Some(true) => Ok(Seccomp::On),
+        Some(false) => Ok(Seccomp::Off),
+        None if text.eq_ignore_ascii_case("log") => Ok(Seccomp::Log),
+        None => Err("use true, false or log".into()),
     }
 }
 
-pub fn serial(text: &str) -> Result<Serial> {
-    match (text, text.split_once('=').filter(|(_, path)| !path.is_empty())) {
-        ("tty", _) => Ok(Serial::Tty),
-        ("null", _) => Ok(Serial::Null),
-        ("off", _) => Ok(Serial::Off),
-        (_, Some(("file", path))) => Ok(Serial::File(path.into())),
-        (_, Some(("socket", path))) => Ok(Serial::Socket(path.into())),
+pub fn serial(text: &OsStr) -> Result<Serial> {
+    let mut parts = text.as_bytes().splitn(2, |&letter| letter == b'=');
+    let kind = parts.next().unwrap_or_default().to_ascii_lowercase();
+    match (&kind[..], parts.next().map(OsStr::from_bytes)) {
+        (b"tty" | b"stdio", None) => Ok(Serial::Tty),
+        (b"null", None) => Ok(Serial::Null),
+        (b"off" | b"none", None) => Ok(Serial::Off),
+        (b"file", Some(path)) if !path.is_empty() => Ok(Serial::File(path.into())),
+        (b"socket", Some(path)) if !path.is_empty() => Ok(Serial::Socket(path.into())),
+        (b"pty", None) => Err("Cloud Hypervisor's pty is not supported: use socket=FILE, and `socat -,rawer UNIX:FILE`".into()),
         _ => Err("use tty, null, off, file=FILE or socket=FILE".into()),
     }
 }
@@ -226,18 +238,29 @@ pub struct Cpus {
     pub affinity: BTreeMap<u32, Vec<usize>>,
 }
 
-pub fn cpus(text: &str) -> Result<Cpus> {
-    let [boot, affinity] = settings(text, ["boot", "affinity"])?;
-    let boot =
-        boot.map(|count| count.parse().map_err(|_| format!("{count:?} is not a number of vCPUs")));
-    let affinity = affinity.map(|list| {
+pub fn cpus(text: &OsStr) -> Result<Cpus> {
+    let [boot, affinity, max, topology] =
+        settings(text, ["boot", "affinity", "max", "topology"], cloud_hypervisor::cpus)?;
+    let number =
+        |count: String| count.parse().map_err(|_| format!("{count:?} is not a number of vCPUs"));
+    let (boot, max) = (boot.text().map(number).transpose()?, max.text().map(number).transpose()?);
+    let (present, max) = (boot.unwrap_or(1), max.or(boot).unwrap_or(1));
+    if max < present {
+        return Err("max= is less than boot=: leave it out, as no vCPU can be added later".into());
+    }
+    if topology.text().is_some_and(|topology| topology != format!("1:{max}:1:1")) {
+        return Err(format!(
+            "only topology=1:{max}:1:1 is supported, as each vCPU is a core of one package: leave it out"
+        ));
+    }
+    let affinity = affinity.text().map(|list| {
         parse_affinity(&list).ok_or_else(|| format!("{list:?} is not an affinity: write it as [0@[2],1@[3-5]], with CPUs below {MAX_HOST_CPUS}"))
     });
-    Ok(Cpus { boot: boot.transpose()?, affinity: affinity.transpose()?.unwrap_or_default() })
+    Ok(Cpus { boot, affinity: affinity.transpose()?.unwrap_or_default() })
 }
 
 fn bracketed_list(text: &str) -> Option<impl Iterator<Item = &str>> {
-    Some(split_list(text.strip_prefix('[')?.strip_suffix(']')?))
+    Some(split_list(text.strip_prefix('[')?.strip_suffix(']')?.as_bytes()).flat_map(str::from_utf8))
 }
 
 fn parse_affinity(text: &str) -> Option<BTreeMap<u32, Vec<usize>>> {
@@ -270,10 +293,10 @@ mod tests {
             "size=536870912",
             "size=512 Mi",
         ] {
-            assert_eq!(memory(text), Ok(512 << 20), "{text}");
+            assert_eq!(memory(text.as_ref()), Ok(512 << 20), "{text}");
         }
         for text in ["size=1G", "size=1GiB", "size=1gib", "1g"] {
-            assert_eq!(memory(text), Ok(1 << 30), "{text}");
+            assert_eq!(memory(text.as_ref()), Ok(1 << 30), "{text}");
         }
     }
 
@@ -291,37 +314,40 @@ mod tests {
             "size=１G",
             "sze=1G",
         ] {
-            assert!(memory(text).is_err(), "{text}");
+            assert!(memory(text.as_ref()).is_err(), "{text}");
         }
     }
 
     #[test]
     fn event_lists_may_be_bracketed_or_run_on() {
-        let bracketed = pmu("deny=[cycles,r01c4],mode=direct").unwrap();
-        assert!(bracketed.filter.is_some() && bracketed.request.is_some());
+        let bracketed = pmu("deny=[cycles,r01c4],mode=direct".as_ref()).unwrap();
+        assert!(bracketed.deny.is_some() && bracketed.request.is_some());
         for text in [
             "mode=direct,deny=cycles,0x1c4",
             "direct,deny=cpu-cycles:r1c4",
             "deny=cycles+r01C4,mode=direct",
         ] {
-            assert_eq!(pmu(text).as_ref(), Ok(&bracketed), "{text}");
+            assert_eq!(pmu(text.as_ref()).as_ref(), Ok(&bracketed), "{text}");
         }
         for text in
-            ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred", "lbr=1", "scope=host"]
+            ["deny=", "deny=cycels", "allow=r10000", "mode=direct,deferred", "lbr=2", "scope=host"]
         {
-            assert!(pmu(text).is_err(), "{text}");
+            assert!(pmu(text.as_ref()).is_err(), "{text}");
         }
     }
 
     #[test]
     fn devices_are_spelt_as_in_cloud_hypervisor() {
-        assert!(disk("path=a.img,readonly=on").unwrap().readonly);
-        assert_eq!(disk("a,b.img"), Ok(Disk::new("a,b.img")));
-        assert_eq!(net("tap=t0,mac=02:00:00:00:0A:ff").unwrap().mac, Some([2, 0, 0, 0, 10, 255]));
+        assert!(disk("path=a.img,readonly=on".as_ref()).unwrap().readonly);
+        assert_eq!(disk("a,b.img".as_ref()), Ok(Disk::new("a,b.img")));
+        assert_eq!(
+            net("tap=t0,mac=02:00:00:00:0A:ff".as_ref()).unwrap().mac,
+            Some([2, 0, 0, 0, 10, 255])
+        );
         for text in
             ["tap=", "mac=02:00:00:00:00:01", "t0,mac=2:0:0:0:0:1", "t0,mac=01:00:00:00:00:01"]
         {
-            assert!(net(text).is_err(), "{text}");
+            assert!(net(text.as_ref()).is_err(), "{text}");
         }
     }
 
@@ -329,7 +355,7 @@ mod tests {
     fn affinity_is_spelt_as_in_cloud_hypervisor() {
         let expected =
             Cpus { boot: Some(2), affinity: [(0, vec![0, 2]), (1, vec![3, 4, 5])].into() };
-        assert_eq!(cpus("affinity=[0@[0,2],1@[3-5]],boot=2"), Ok(expected));
+        assert_eq!(cpus("affinity=[0@[0,2],1@[3-5]],boot=2".as_ref()), Ok(expected));
         for text in [
             "affinity=0@1",
             "affinity=[0@[]]",
@@ -338,7 +364,55 @@ mod tests {
             "boot=1,boot=2",
             "boot=two",
         ] {
-            assert!(cpus(text).is_err(), "{text}");
+            assert!(cpus(text.as_ref()).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn case_and_the_spelling_of_a_switch_do_not_matter() {
+        let clean = pmu("mode=direct,lbr=on,scope=domain".as_ref());
+        for text in ["Mode=Direct, LBR=yes, scope=Domain,", "DIRECT,lbr=1,scope=domain"] {
+            assert_eq!(pmu(text.as_ref()), clean, "{text}");
+        }
+        assert_eq!(
+            ["on", "True", "no"].map(|text| seccomp(text).unwrap()),
+            [Seccomp::On, Seccomp::On, Seccomp::Off]
+        );
+        for text in ["p,period=5M", "p,period=5,000,000", "p,period=5_000k"] {
+            assert_eq!(profile(text.as_ref()).unwrap().period, 5_000_000, "{text}");
+        }
+        assert!(profile("p,period=2,5M".as_ref()).is_err());
+    }
+
+    #[test]
+    fn paths_may_hold_equals_signs_and_any_bytes() {
+        let folder = |text: &[u8]| profile(OsStr::from_bytes(text)).map(|profile| profile.folder);
+        for name in [&b"n=4"[..], b"runs/n=4,m/k=5", b"caf\xe9"] {
+            let expected = Ok(OsStr::from_bytes(name).into());
+            assert_eq!(folder(&[name, b",delegation=full"].concat()), expected);
+            assert_eq!(folder(&[b"path=", name].concat()), expected);
+        }
+        assert!(folder(b"p,perod=5").unwrap_err().contains("period="));
+    }
+
+    #[test]
+    fn settings_of_cloud_hypervisor_change_nothing_or_are_refused_by_name() {
+        assert_eq!(memory("size=1G,shared=on,hugepages=off".as_ref()), Ok(1 << 30));
+        assert_eq!(cpus("boot=2,max=4,topology=1:4:1:1".as_ref()), cpus("2".as_ref()));
+        assert_eq!(disk("path=a,direct=off,image_type=raw".as_ref()), Ok(Disk::new("a")));
+        assert_eq!(net("tap=t0,mac=,ip=,mask=".as_ref()), Ok(Net::new("t0")));
+        for (refusal, words) in [
+            (memory("size=1G,hugepages=on".as_ref()).err(), ["hugepages=on", "transparent"]),
+            (cpus("boot=4,topology=2:2:1:1".as_ref()).err(), ["topology=", "leave it out"]),
+            (disk("path=a,direct=on".as_ref()).err(), ["direct=on", "page cache"]),
+            (net("tap=,mac=,ip=,mask=".as_ref()).err(), ["tap", "ip tuntap add"]),
+            (net("tap=t0,ip=10.0.0.1".as_ref()).err(), ["ip=10.0.0.1", "ip address add"]),
+            (serial("pty".as_ref()).err(), ["pty", "socket="]),
+        ] {
+            assert!(
+                words.iter().all(|word| refusal.as_ref().unwrap().contains(word)),
+                "{refusal:?}"
+            );
         }
     }
 }

@@ -112,7 +112,7 @@ fn misspelt_option_or_value() {
         ("--pmu-passthru", "--pmu-passthrough"),
         ("--pmu mode=drect", "direct, trusted or auto"),
         ("--pmu deny=cycels", "cache-misses"),
-        ("--pmu lbr=yes", "use on or off"),
+        ("--pmu lbr=maybe", "use on or off"),
         ("--pmu scope=host", "use guest or domain"),
         ("--pmu mod=direct", "use mode="),
         ("--pmu-passthrough --pmu mode=off", "contradicts"),

@@ -26,6 +26,15 @@ fn program_gets_its_folder_arguments_and_environment_and_gives_its_streams_and_s
 
 #[test]
 #[ignore = "needs the lab"]
+fn program_finds_its_user_its_home_localhost_and_a_shell() {
+    let guest = Amd.succeed(
+        r#"USER=ada HOME=/home/ada vmm -- sh -c 'id -un; cd ~ada; pwd; cd /var/tmp; test -x /bin/sh && ping -c 1 -q $(hostname) | head -n 1'"#,
+    );
+    assert!(guest.stdout.starts_with("root\n/home/ada\n") && guest.stdout.contains("(127.0.0.1)"));
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn program_killed_by_a_signal_gives_128_plus_its_number() {
     assert_eq!(Amd.run("vmm -- sh -c 'kill -SEGV $$'").status, 139);
 }

@@ -204,3 +204,14 @@ fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
     assert!(host.figure("PIP") > 612 && host.figure("VMCS") > 0 && host.figure("TNT") == 0);
     Amd.refuse("vmm-passthrough trace vmlinux", "vmlinux", "perf record");
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn short_commands_energy_goes_to_names() {
+    let host = Intel.succeed(
+        "cd $(mktemp -d); vmm --energy tracer=cr3,out=log,idle=10 -- /lab/run/split_time 1000000 > /dev/null; cat log",
+    );
+    let lines = log_lines(&host);
+    assert!(microjoules(lines.iter().filter(|line| line["process"] == "worker1")) > 0);
+    assert_eq!(lines.iter().find(|line| line["kind"] == "address_space"), None);
+}

@@ -31,6 +31,7 @@ impl Host {
         let programs = build::Programs::build().unwrap();
         config.copy.extend([programs.stress, programs.microbench, programs.branch_coverage]);
         config.copy.push(programs.embed);
+        config.copy.extend(build::profiled_programs().unwrap());
         config.software.push(build::Software::Curl);
         config.checked = std::env::var_os("LAB_CHECKED").is_some();
         let is_slow = config.checked || matches!(self, Self::LikeHardware(_));

@@ -3,9 +3,11 @@
 //! They are marked ignored because they fetch packages and build a kernel. `cargo xtask test`
 //! runs them.
 
+mod advice;
 mod api;
 mod bad_input;
 mod boot;
+mod clones;
 mod command;
 mod console;
 mod devices;
@@ -21,6 +23,8 @@ mod other_hosts;
 mod privileges;
 mod profiles;
 mod real_hosts;
+mod reports;
+mod results;
 mod safeguards;
 mod sampling;
 mod scope;

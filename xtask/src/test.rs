@@ -91,6 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
     build::shim_modules(&kernel)?;
     build::cloud_kernel()?;
     build::guest_programs()?;
+    build::profiled_programs()?;
     build::Programs::build()?;
     for vendor in [Vendor::Intel, Vendor::Amd] {
         vendor.prepare()?;

@@ -24,7 +24,8 @@ pub use kernel::{Kernel, Lending};
 pub use prebuilt_host::{PREBUILT_ARGUMENTS, offer_kernel_to_vmm, prebuilt_host};
 pub(crate) use programs::pmu_model;
 pub use programs::{
-    HostPrograms, Programs, cargo, cargo_for_embedding_example, guest_programs, workloads,
+    HostPrograms, Programs, cargo, cargo_for_embedding_example, guest_programs, profiled_programs,
+    workloads,
 };
 pub use selftests::kvm_selftests;
 pub use shim::{GUEST_MODULE, SHIM_OVERRIDE, lint_shim, shim_modules};

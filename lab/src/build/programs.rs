@@ -11,7 +11,16 @@ use serde_json::Value;
 use super::cache;
 use super::step::capture;
 use super::toolchain::Toolchain;
+use super::tree::Recipe;
 use super::workspace;
+
+/// This is apart from the toolchain, as the demo has no need of it.
+const CPP_COMPILER: Recipe = Recipe {
+    name: "cc1plus",
+    title: "the C++ compiler",
+    packages: &["g++-14-x86-64-linux-gnu"],
+    without: &[],
+};
 
 /// `cargo`, in the root of the checkout.
 pub fn cargo() -> Command {
@@ -140,24 +149,35 @@ fn embedding_example() -> Result<PathBuf> {
 
 /// The workloads of the benchmarks.
 pub fn workloads() -> Result<Vec<PathBuf>> {
-    make_programs("workloads", &["benches/guests"])
+    make_programs("workloads", &["benches/guests"], &[])
 }
 
 /// The workloads of the benchmarks and the guests of the scenarios.
 pub fn guest_programs() -> Result<Vec<PathBuf>> {
-    let guests = make_programs("guests", &["tests/guests", "benches/guests", "kernel-shim/uapi"])?;
+    let guests =
+        make_programs("guests", &["tests/guests", "benches/guests", "kernel-shim/uapi"], &[])?;
     Ok([workloads()?, guests].concat())
 }
 
+/// Programs in C, C++ and Rust, and one with generated code, for the scenarios of `report`.
+pub fn profiled_programs() -> Result<Vec<PathBuf>> {
+    let cc1plus = CPP_COMPILER.fetch()?.join("usr/libexec/gcc/x86_64-linux-gnu/14");
+    let sysroot =
+        capture(Command::new("rustc").current_dir(workspace()).args(["--print", "sysroot"]))?;
+    let variables =
+        [format!("CC1PLUS={}", cc1plus.display()), format!("RUSTC={}/bin/rustc", sysroot.trim())];
+    make_programs("profiled", &["tests/profiled"], &variables)
+}
+
 /// The first input is a folder of C programs and scripts, whose Makefile puts them in `$(OUT)`.
-fn make_programs(name: &str, inputs: &[&str]) -> Result<Vec<PathBuf>> {
+fn make_programs(name: &str, inputs: &[&str], variables: &[String]) -> Result<Vec<PathBuf>> {
     let toolchain = Toolchain::fetch()?;
     let key = inputs
         .iter()
         .try_fold(toolchain.key()?, |key, input| key.files(&workspace().join(input)))?;
     let folder = cache::product(name, &key, |product| {
         let mut make = toolchain.make(&workspace().join(inputs[0]));
-        capture(make.arg(format!("OUT={}", product.display()))).map(drop)
+        capture(make.args(variables).arg(format!("OUT={}", product.display()))).map(drop)
     })?;
     cache::children(&folder)
 }

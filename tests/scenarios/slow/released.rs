@@ -40,7 +40,7 @@ fn boot(host: Host) -> Machine {
 #[test]
 #[ignore = "needs the lab"]
 fn its_snapshot_of_a_command_restores_is_profiled_is_saved_again_and_finishes() {
-    let guest = "echo before > /dev/vda; echo; read -r word; /lab/run/split_time 100000000; head -n 1 /dev/vda; echo $word > result; exit 7";
+    let guest = "echo before > /dev/vda; echo; read -r word; /lab/run/split_time 100000000; head -n 1 /dev/vda; echo $word > result; test $word = saved || echo guest=$(date +%s) >> result; exit 7";
     let save = r#"api PUT vm.pause; api PUT vm.snapshot '{"destination_url": "file://saved"}'; api PUT vmm.shutdown; wait $vmm"#;
     let session = run_on(
         &mut boot(Host::Amd),
@@ -53,6 +53,7 @@ fn its_snapshot_of_a_command_restores_is_profiled_is_saved_again_and_finishes() 
                    read -r _ < output; {save}; cp -r saved first
                    vmm-passthrough --api-socket api.sock --restore source_url=file://saved,resume=on < input & vmm=$!
                    wait_for api GET vmm.ping; api PUT vm.power-button; api PUT vm.reboot; {save}
+                   date -s @$(($(date +%s) + 86400)) > /dev/null; echo host=$(date +%s)
                    for snapshot in first saved; do
                        echo $snapshot | vmm-passthrough --restore source_url=file://$snapshot --profile $snapshot.profile
                        echo status=$?; cat result
@@ -66,6 +67,9 @@ fn its_snapshot_of_a_command_restores_is_profiled_is_saved_again_and_finishes() 
         assert!(session.stdout.contains(&format!("\nbefore\nstatus=7\n{snapshot}\n")));
     }
     assert!(session.least::<2>("named") > 0);
+    assert_eq!(session.stderr.matches("random numbers may repeat").count(), 3);
+    // The guest's clock lags by the moments that its boot and its restores took to set it.
+    assert!(session.figure("guest") + 2 >= session.figure("host"));
 }
 
 #[test]

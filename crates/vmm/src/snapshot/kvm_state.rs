@@ -189,6 +189,8 @@ impl VcpuState {
                 .try_this(LIKE_HOST));
             }
         }
+        // The guest's watchdogs must not take the time that has passed for a lockup. It may have no kvmclock.
+        let _ = vcpu.kvmclock_ctrl();
         vcpu.set_vcpu_events(&self.events).cannot("restore a vCPU's pending events")
     }
 

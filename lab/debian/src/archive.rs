@@ -28,7 +28,7 @@ const MAX_UNVERIFIED_SIZE: u64 = 256 << 20;
 pub struct Suite<'a> {
     /// Its name under `dists`.
     pub codename: &'a str,
-    /// The fingerprint of the Ed25519 key that must have signed it.
+    /// The fingerprint of the key or subkey that must have signed it.
     pub release_key: &'a str,
 }
 
@@ -36,17 +36,38 @@ pub struct Suite<'a> {
 pub const TRIXIE: Suite =
     Suite { codename: "trixie", release_key: "41587F7DB8C774BCCF131416762F67A0B2C39DE4" };
 
+/// Debian 13's backports, with the subkey by which its archive signs.
+pub const TRIXIE_BACKPORTS: Suite =
+    Suite { codename: "trixie-backports", release_key: "B8E5F13176D2A7A75220028078DBA3BC47EF2265" };
+
 /// The amd64 packages of a suite's main component.
 pub struct Archive {
     mirror: Mirror,
     index: Index,
+    keyring: Vec<u8>,
 }
 
 impl Archive {
     /// Fetches the suite's index, and verifies it.
     pub fn open(mirror: Mirror, suite: &Suite) -> Result<Self> {
-        let index = verified_index(&mirror, suite).map_err(|error| blame(&mirror, &error))?;
-        Ok(Self { mirror, index })
+        Self::verified(mirror, suite, None)
+    }
+
+    /// Likewise for a suite that adds to this one, such as its backports, and so has no keyring.
+    pub fn open_addition(&self, suite: &Suite) -> Result<Self> {
+        Self::verified(self.mirror.clone(), suite, Some(self.keyring.clone()))
+    }
+
+    /// The key may come from a package of the suite itself, so the signature is checked last. Until
+    /// then nothing is written or run.
+    fn verified(mirror: Mirror, suite: &Suite, keyring: Option<Vec<u8>>) -> Result<Self> {
+        let verify = || {
+            let (signed, index) = unverified_index(&mirror, suite)?;
+            let keyring = keyring.map_or_else(|| unverified_keyring(&mirror, &index), Ok)?;
+            signed.verify(&keyring, suite.release_key).map(|()| (index, keyring))
+        };
+        let (index, keyring) = verify().map_err(|error| blame(&mirror, &error))?;
+        Ok(Self { mirror, index, keyring })
     }
 
     /// The newest version of a package.
@@ -111,9 +132,8 @@ fn fetch(mirror: &Mirror, file: &ListedFile) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The key comes from a package of the suite itself, so the signature is checked last. Until then
-/// nothing is written or run.
-fn verified_index(mirror: &Mirror, suite: &Suite) -> Result<Index> {
+/// A suite's `InRelease`, whose signature the caller must check, and the index that it lists.
+fn unverified_index(mirror: &Mirror, suite: &Suite) -> Result<(SignedText, Index)> {
     let folder = format!("dists/{}", suite.codename);
     let document = mirror.get(&format!("{folder}/InRelease"), MAX_RELEASE_SIZE)?;
     let signed = SignedText::parse(&String::from_utf8_lossy(&document))
@@ -130,8 +150,10 @@ fn verified_index(mirror: &Mirror, suite: &Suite) -> Result<Index> {
         .take(MAX_UNVERIFIED_SIZE)
         .read_to_string(&mut text)
         .context("cannot decompress the index")?;
-    let index = Index::parse(&text);
+    Ok((signed, Index::parse(&text)))
+}
 
+fn unverified_keyring(mirror: &Mirror, index: &Index) -> Result<Vec<u8>> {
     let mut keyring = Vec::new();
     let package = fetch_unverified(mirror, &index.newest(KEYRING_PACKAGE)?.file)?;
     deb::for_each_file(&package, |path, file| {
@@ -141,8 +163,7 @@ fn verified_index(mirror: &Mirror, suite: &Suite) -> Result<Index> {
         Ok(())
     })
     .with_context(|| format!("cannot read {KEYRING_PACKAGE}"))?;
-    signed.verify(&keyring, suite.release_key)?;
-    Ok(index)
+    Ok(keyring)
 }
 
 fn fetch_unverified(mirror: &Mirror, file: &ListedFile) -> Result<Vec<u8>> {

@@ -23,7 +23,7 @@ mod sources;
 #[cfg(test)]
 mod tests;
 
-pub use archive::{Archive, Suite, TRIXIE};
+pub use archive::{Archive, Suite, TRIXIE, TRIXIE_BACKPORTS};
 pub use index::Package;
 pub use mirror::{MIRROR_VARIABLE, Mirror};
 

@@ -21,6 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const SLOWEST_RATE: u64 = 20_000;
 
 /// The folder that holds `dists` and `pool`.
+#[derive(Clone)]
 pub struct Mirror {
     url: String,
     agent: Agent,

@@ -1,20 +1,25 @@
-//! Checks the Ed25519 signature that Debian's release team puts on `InRelease`.
+//! Checks the Ed25519 or RSA signature that Debian puts on `InRelease`.
 //!
-//! This reads only the framing of RFC 9580 for that one kind of key, and `ring` does the
+//! This reads only the framing of RFC 9580 for those kinds of key, and `ring` does the
 //! cryptography. A whole OpenPGP crate would bring some sixty others into the first demo's build.
 
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256, SHA512};
-use ring::signature::{ED25519, UnparsedPublicKey};
+use ring::signature::{
+    ED25519, RSA_PKCS1_2048_8192_SHA256, RSA_PKCS1_2048_8192_SHA512, RsaPublicKeyComponents,
+    UnparsedPublicKey,
+};
 
 use crate::hex;
 
 const SIGNATURE_PACKET: u8 = 2;
 const PUBLIC_KEY_PACKET: u8 = 6;
+const PUBLIC_SUBKEY_PACKET: u8 = 14;
 const VERSION: u8 = 4;
 const TEXT_SIGNATURE: u8 = 1;
+const RSA: u8 = 1;
 const EDDSA: u8 = 22;
 const HASH_SHA256: u8 = 8;
 const HASH_SHA512: u8 = 10;
@@ -44,15 +49,14 @@ impl SignedText {
 
     /// Requires a signature by the key with this fingerprint, which must be in the keyring.
     pub fn verify(&self, keyring: &[u8], fingerprint: &str) -> Result<()> {
-        let key = packets(keyring, PUBLIC_KEY_PACKET)
+        let key = [PUBLIC_KEY_PACKET, PUBLIC_SUBKEY_PACKET]
+            .into_iter()
+            .flat_map(|tag| packets(keyring, tag))
             .find(|key| fingerprint_of(key).eq_ignore_ascii_case(fingerprint))
-            // An Ed25519 key's packet ends with its point.
-            .and_then(<[u8]>::last_chunk::<32>)
             .with_context(|| format!("the keyring lacks the key {fingerprint}"))?;
-        let (key, text) = (UnparsedPublicKey::new(&ED25519, key), self.lines.join("\r\n"));
+        let text = self.lines.join("\r\n");
         let is_signed = packets(&self.signatures, SIGNATURE_PACKET)
-            .filter_map(|packet| digest_and_signature(packet, &text))
-            .any(|(digest, signature)| key.verify(digest.as_ref(), &signature).is_ok());
+            .any(|packet| check(key, packet, &text).is_some());
         ensure!(is_signed, "InRelease has no good signature by the key {fingerprint}");
         Ok(())
     }
@@ -89,28 +93,51 @@ fn take_number(bytes: &mut &[u8], width: usize) -> Option<usize> {
     Some(bytes.split_off(..width)?.iter().fold(0, |sum, &byte| (sum << 8) | usize::from(byte)))
 }
 
-/// What an EdDSA signature of this text would sign, and the signature as R and S.
-fn digest_and_signature(packet: &[u8], text: &str) -> Option<(digest::Digest, [u8; 64])> {
+/// An integer, which is stored without its leading zeros.
+fn take_integer<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let len = take_number(bytes, 2)?.div_ceil(8);
+    bytes.split_off(..len)
+}
+
+fn padded(integer: &[u8], len: usize) -> Option<Vec<u8>> {
+    Some([&vec![0; len.checked_sub(integer.len())?], integer].concat())
+}
+
+/// Whether a signature's packet holds this key's signature of the text.
+fn check(key: &[u8], packet: &[u8], text: &str) -> Option<()> {
     let mut rest = packet;
-    let algorithm = match *rest.split_off(..4)? {
-        [VERSION, TEXT_SIGNATURE, EDDSA, HASH_SHA256] => &SHA256,
-        [VERSION, TEXT_SIGNATURE, EDDSA, HASH_SHA512] => &SHA512,
-        _ => return None,
-    };
+    let [VERSION, TEXT_SIGNATURE, algorithm, hash] = *rest.split_off(..4)? else { return None };
     let hashed_subpackets = take_number(&mut rest, 2)?;
     rest.split_off(..hashed_subpackets)?;
     let hashed = &packet[..packet.len() - rest.len()];
     let unhashed_subpackets = take_number(&mut rest, 2)?;
     // Two bytes of the digest follow them, as a hint.
     rest.split_off(..unhashed_subpackets + 2)?;
-
-    let mut signature = [0; 64];
-    for half in signature.chunks_mut(32) {
-        // These integers are stored without their leading zeros.
-        let len = take_number(&mut rest, 2)?.div_ceil(8);
-        half[32usize.checked_sub(len)?..].copy_from_slice(rest.split_off(..len)?);
-    }
     let hashed_len = u32::try_from(hashed.len()).ok()?.to_be_bytes();
     let signed = [text.as_bytes(), hashed, &[VERSION, 0xff], &hashed_len].concat();
-    Some((digest::digest(algorithm, &signed), signature))
+
+    let (hash, with_rsa) = match hash {
+        HASH_SHA256 => (&SHA256, &RSA_PKCS1_2048_8192_SHA256),
+        HASH_SHA512 => (&SHA512, &RSA_PKCS1_2048_8192_SHA512),
+        _ => return None,
+    };
+    // The key's time of creation lies between its version and its algorithm.
+    let (&[VERSION, .., keys_algorithm], mut key) = key.split_first_chunk::<6>()? else {
+        return None;
+    };
+    match (keys_algorithm, algorithm) {
+        (EDDSA, EDDSA) => {
+            let mut half = || padded(take_integer(&mut rest)?, 32);
+            let signature = [half()?, half()?].concat();
+            // The key's packet ends with its point.
+            let key = UnparsedPublicKey::new(&ED25519, key.last_chunk::<32>()?);
+            key.verify(digest::digest(hash, &signed).as_ref(), &signature).ok()
+        }
+        (RSA, RSA) => {
+            let (n, e) = (take_integer(&mut key)?, take_integer(&mut key)?);
+            let signature = padded(take_integer(&mut rest)?, n.len())?;
+            RsaPublicKeyComponents { n, e }.verify(with_rsa, &signed, &signature).ok()
+        }
+        _ => None,
+    }
 }

@@ -227,6 +227,34 @@ fn keyring_that_is_cut_or_damaged_anywhere_gives_an_error_and_no_panic() {
     }
 }
 
+/// GnuPG made the two files, with a key that is used for nothing else.
+#[test]
+fn rsa_signature_of_a_subkey_holds_for_its_own_text_and_key_alone() {
+    const PRIMARY: &str = "97530F2C520CB3A32A4BD4113FFFE72813D16EF8";
+    const SUBKEY: &str = "F9BED7B9CA737573A8605171567B8D0E363BBDA0";
+    let (document, keyring) =
+        (include_str!("../tests/rsa-signed.asc"), include_bytes!("../tests/rsa-subkey.pgp"));
+    let verify = |document: &str, key| SignedText::parse(document).unwrap().verify(keyring, key);
+    verify(document, SUBKEY).unwrap();
+    for refused in [verify(document, PRIMARY), verify(&document.replace("test", "best"), SUBKEY)] {
+        assert!(refused.unwrap_err().to_string().contains("no good signature"));
+    }
+}
+
+#[test]
+fn addition_to_a_suite_needs_its_own_signature() {
+    let fingerprint = fingerprint_of(&Key::new(1).body());
+    let suite = |codename| Suite { codename, release_key: &fingerprint };
+    for (seed, is_genuine) in [(1, true), (2, false)] {
+        let mut files = genuine();
+        let added = publish(&Key::new(seed), "more", deb("./usr/bin/tool", b"newer"));
+        let lists = added.into_iter().filter(|(path, _)| path.starts_with("dists/"));
+        files.extend(lists.map(|(path, bytes)| (path.replace("/test/", "/more/"), bytes)));
+        let archive = Archive::open(Mirror::at(&serve(files)).unwrap(), &suite("test")).unwrap();
+        assert_eq!(archive.open_addition(&suite("more")).is_ok(), is_genuine);
+    }
+}
+
 #[test]
 fn messages_name_the_variable_and_never_a_password() {
     let error = Mirror::at("ftp://mirror.example").err().unwrap().to_string();

@@ -214,6 +214,10 @@ impl Cpu {
         }
     }
 
+    pub fn forbid_exit_controls(self, controls: u32) {
+        self.set(ALLOWED_EXIT_CONTROLS, self.get::<u32>(ALLOWED_EXIT_CONTROLS) & !controls);
+    }
+
     pub fn unmask_events(self, events: u32) {
         self.set(EVENT_MASK, self.get::<u32>(EVENT_MASK) & !events);
         if self.get::<u32>(PENDING_EVENTS) & events != 0 {

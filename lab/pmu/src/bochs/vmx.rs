@@ -38,7 +38,11 @@ pub fn install() {
 }
 
 extern "C" fn init_capabilities(cpu: Cpu) {
+    // Bochs offers this and does nothing for it. Real CPUs have it only from Sapphire Rapids.
+    const SAVE_IA32_PERF_GLOBAL_CTRL: u32 = 1 << 30;
+
     INIT_CAPABILITIES.original()(cpu);
+    cpu.forbid_exit_controls(SAVE_IA32_PERF_GLOBAL_CTRL);
     cpu.allow_controls(
         SecondaryControls::CONCEAL_VMX_FROM_PT,
         ExitControls::CONCEAL_VMX_FROM_PT,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::build::{Lending, Software};
+use crate::build::{Lending, Series, Software};
 
 /// The most CPUs that either machine is given.
 pub const MAX_CPUS: u8 = 8;
@@ -24,7 +24,11 @@ pub struct Config {
     pub vendor: Vendor,
     /// From 1 to [`MAX_CPUS`].
     pub cpus: u8,
-    /// Load KVM without the shim.
+    /// The host's Linux.
+    pub linux: Series,
+    /// The Linux of the kernels that the host has for guests.
+    pub guest_linux: Series,
+    /// Load KVM without the shim. On Linux 7 its own mediated vPMU is then on.
     pub stock: bool,
     /// Leave out the patch that lets the shim share the PMU with host perf. Stock KVM implies it.
     pub exclusive: bool,
@@ -56,6 +60,8 @@ impl Default for Config {
         Self {
             vendor: Vendor::Intel,
             cpus: 1,
+            linux: Series::Linux6_12,
+            guest_linux: Series::Linux6_12,
             stock: false,
             exclusive: false,
             checked: false,
@@ -85,6 +91,10 @@ impl Config {
     /// The end of a message about a failure, which tells how to see it again.
     pub fn replay_hint(&self) -> Option<String> {
         self.like_hardware.map(replay_hint)
+    }
+
+    pub(crate) fn has_upstream_pmu(&self) -> bool {
+        self.linux == Series::Linux7 && self.stock
     }
 
     pub(crate) fn lending(&self) -> Lending {

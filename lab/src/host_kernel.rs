@@ -7,7 +7,7 @@ use anyhow::Result;
 use guest_image::Image;
 use memchr::memmem;
 
-use crate::build::{self, GUEST_MODULE, Kernel, Lending};
+use crate::build::{self, GUEST_MODULE, Kernel, Lending, Series};
 use crate::root_image::{GUEST_KERNEL, RUN_FOLDER};
 use crate::{Config, Vendor};
 
@@ -26,8 +26,8 @@ impl HostKernel {
     pub fn of(config: &Config) -> Result<Self> {
         Ok(match &config.distribution {
             Some(folder) => Self::Distribution(folder.clone()),
-            None if config.checked => Self::Own(Kernel::build_checked()?.into()),
-            None => Self::Own(Kernel::build()?.into()),
+            None if config.checked => Self::Own(Kernel::build_checked(config.linux)?.into()),
+            None => Self::Own(Kernel::build(config.linux)?.into()),
         })
     }
 
@@ -44,10 +44,10 @@ impl HostKernel {
     pub fn arguments(&self, config: &Config) -> Result<String> {
         let is_like_hardware = config.like_hardware.is_some();
         Ok(match self {
-            // In exclusive mode the watchdog would keep the PMU from guests.
+            // In exclusive mode, and with upstream's vPMU, the watchdog would keep the PMU from guests.
             Self::Own(_) => format!(
                 "nmi_watchdog={} mitigations={}",
-                u8::from(is_like_hardware && !config.exclusive),
+                u8::from(is_like_hardware && !config.exclusive && !config.has_upstream_pmu()),
                 if is_like_hardware { "auto" } else { "off" }
             ),
             Self::Distribution(folder) => fs::read_to_string(folder.join("cmdline"))?.trim().into(),
@@ -60,9 +60,13 @@ impl HostKernel {
             Self::Distribution(folder) => image.add_tree_at(&folder.join("root"), "/".as_ref())?,
         }
         let has_shim = config.vendor == Vendor::Intel && !config.stock;
-        let parameters = [(has_shim, PERMIT_EVERY_MODE), (!config.apicv, "enable_apicv=0")]
-            .map(|(applies, parameters)| if applies { parameters } else { "" })
-            .join(" ");
+        let parameters = [
+            (has_shim, PERMIT_EVERY_MODE),
+            (config.has_upstream_pmu(), "enable_mediated_pmu=1"),
+            (!config.apicv, "enable_apicv=0"),
+        ]
+        .map(|(applies, parameters)| if applies { parameters } else { "" })
+        .join(" ");
         image.add_bytes("/lab/kvm-parameters".as_ref(), parameters.into(), 0o644);
         Ok(())
     }
@@ -80,7 +84,7 @@ fn with_mitigations(mut vmlinux: Vec<u8>) -> Vec<u8> {
 
 fn add_own_files(image: &mut Image, config: &Config, kernel: &Kernel) -> Result<()> {
     // Guests run the plain kernel, even on a checked host.
-    let guest = Kernel::build()?;
+    let guest = Kernel::build(config.guest_linux)?;
     let in_run_folder = Path::new(RUN_FOLDER).join(GUEST_KERNEL);
     let vmlinux = guest.vmlinux(Lending::Without);
     if config.like_hardware.is_some() {
@@ -95,6 +99,8 @@ fn add_own_files(image: &mut Image, config: &Config, kernel: &Kernel) -> Result<
     image.add_tree_at(&kernel.stock_modules(), modules)?;
     if !config.stock {
         image.add_tree_at(&build::shim_modules(kernel)?, modules)?;
+    }
+    if !config.stock && config.guest_linux == Series::Linux6_12 {
         let for_guests = build::shim_modules(&guest)?.join(GUEST_MODULE);
         image.add_tree_at(&for_guests, &modules.join(GUEST_MODULE))?;
     }

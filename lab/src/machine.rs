@@ -69,6 +69,10 @@ impl Machine {
             config.vendor == Vendor::Intel || config.apicv && config.like_hardware.is_none(),
             "only the Intel machine has APICv and a model of real hardware\n  try: --machine intel"
         );
+        ensure!(
+            config.linux == build::Series::Linux6_12 || config.stock,
+            "the shim builds on Linux 6.12 alone\n  try: --stock, for Linux 7's own mediated vPMU"
+        );
         let image = root_image::with_copied_files(config)?;
         let kernel = HostKernel::of(config)?;
         let tools = config.vendor.fetch_emulator()?;

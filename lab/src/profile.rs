@@ -44,7 +44,7 @@ impl Profiler {
         Ok(Self {
             counts: NamedTempFile::new()?,
             host_kernel: host.vmlinux(config.lending()),
-            guest_kernel: Kernel::build()?.vmlinux(Lending::Without),
+            guest_kernel: Kernel::build(config.guest_linux)?.vmlinux(Lending::Without),
         })
     }
 

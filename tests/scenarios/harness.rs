@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use lab::build::Series;
 use lab::{Config, Machine, Output, Vendor, build};
 use serde_json::Value;
 
@@ -20,6 +21,8 @@ pub enum Host {
     /// With all that real machines do, varied by this seed.
     LikeHardware(u64),
     StockIntel,
+    /// Linux 7 with its own mediated vPMU on, and guests of this series.
+    Upstream(Series),
     Amd,
 }
 
@@ -45,6 +48,9 @@ impl Host {
             Self::WithoutApicv => config.apicv = false,
             Self::LikeHardware(seed) => (config.cpus, config.like_hardware) = (2, Some(seed)),
             Self::StockIntel => config.stock = true,
+            Self::Upstream(guest) => {
+                (config.linux, config.guest_linux, config.stock) = (Series::Linux7, guest, true);
+            }
             Self::Amd => {
                 config.vendor = Vendor::Amd;
                 config.copy.extend(build::cloud_kernel().unwrap());

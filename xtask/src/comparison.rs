@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use lab::build::{self, HostPrograms, Kernel, Lending, Programs, Software};
+use lab::build::{self, HostPrograms, Kernel, Lending, Programs, Series, Software};
 use lab::{Config, Machine};
 use tempfile::TempDir;
 
@@ -162,7 +162,7 @@ fn files_on_real_host(software: &[Software]) -> Result<Vec<PathBuf>> {
     }
     if !software.is_empty() {
         // Their guests need the lab's kernel, which has its virtio drivers built in.
-        files.push(Kernel::build()?.vmlinux(Lending::Without));
+        files.push(Kernel::build(Series::Linux6_12)?.vmlinux(Lending::Without));
     }
     Ok(files)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
-use lab::build::Software;
+use lab::build::{Series, Software};
 use lab::{Config, MAX_COPY_OUT_MIB, MAX_CPUS, Machine, Vendor, copy_out_name};
 
 use crate::{FAILURE, report};
@@ -19,6 +19,25 @@ enum MachineName {
     Intel,
     /// QEMU, with SVM and no PMU; several times faster
     Amd,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SeriesName {
+    /// Debian 13's own
+    #[value(name = "6.12")]
+    Linux6_12,
+    /// The newest of Debian 13's backports
+    #[value(name = "7", alias = "7.x")]
+    Linux7,
+}
+
+impl From<SeriesName> for Series {
+    fn from(name: SeriesName) -> Self {
+        match name {
+            SeriesName::Linux6_12 => Self::Linux6_12,
+            SeriesName::Linux7 => Self::Linux7,
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -58,7 +77,13 @@ pub struct Args {
     /// Load KVM with APICv and posted interrupts off
     #[arg(long)]
     no_apicv: bool,
-    /// Load KVM without the shim
+    /// The host's Linux
+    #[arg(long, value_enum, value_name = "SERIES", default_value_t = SeriesName::Linux6_12)]
+    linux: SeriesName,
+    /// The guests' Linux [default: the host's]
+    #[arg(long, value_enum, value_name = "SERIES")]
+    guest_linux: Option<SeriesName>,
+    /// Load KVM without the shim; on Linux 7, with its own mediated vPMU on
     #[arg(long)]
     stock: bool,
     /// Leave out the patch that shares the PMU with host perf
@@ -109,6 +134,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         cpus: args.cpus.unwrap_or(if like_hardware.is_some() { 2 } else { 1 }),
         apicv: !args.no_apicv,
         like_hardware,
+        linux: args.linux.into(),
+        guest_linux: args.guest_linux.unwrap_or(args.linux).into(),
         stock: args.stock,
         exclusive: args.exclusive,
         checked: args.checked,

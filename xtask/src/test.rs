@@ -5,7 +5,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use lab::Vendor;
-use lab::build::{self, Kernel, Software, Toolchain, capture, cargo, cargo_for_embedding_example};
+use lab::build::{
+    self, Kernel, Series, Software, Toolchain, capture, cargo, cargo_for_embedding_example,
+};
 
 use crate::generate;
 
@@ -87,7 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     generate::check()?;
     // Here and not in the first scenario, so that progress shows and a failure is reported once.
-    let kernel = Kernel::build()?;
+    let kernel = Kernel::build(Series::Linux6_12)?;
     build::shim_modules(&kernel)?;
     build::cloud_kernel()?;
     build::guest_programs()?;
@@ -119,7 +121,8 @@ pub fn run(args: &Args) -> Result<()> {
         return check(test().args(wanted).args(["--skip", "slow::"]).args(&args.filters));
     }
     build::kvm_selftests(&kernel)?;
-    build::shim_modules(&Kernel::build_checked()?)?;
+    build::kvm_selftests(&Kernel::build(Series::Linux7)?)?;
+    build::shim_modules(&Kernel::build_checked(Series::Linux6_12)?)?;
     check(test().args(wanted).args(&args.filters))?;
 
     let filters =

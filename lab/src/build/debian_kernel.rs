@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::cache::{self, Key};
-use super::step::{Step, capture};
+use super::step::capture;
 use super::toolchain::Toolchain;
 use super::tree::{Recipe, Tree};
 
@@ -64,19 +64,6 @@ impl DebianKernel {
 
     pub fn vmlinuz(&self) -> PathBuf {
         self.tree.join(format!("boot/vmlinuz-{}", self.release))
-    }
-
-    /// Unpacks the source. `selection` holds tar's arguments that choose among its files.
-    pub fn unpack_source(&self, destination: &Path, selection: &[&str]) -> Result<()> {
-        let mut tar = Toolchain::fetch()?.command("tar");
-        tar.arg("-xf").arg(self.tree.join(format!("usr/src/{SOURCE}.tar.xz")));
-        tar.args(["--strip-components=1", "--no-same-owner", "-C"])
-            .arg(destination)
-            .args(selection);
-        let step = Step::begin("Unpacking Linux's source");
-        step.run(tar)?;
-        step.finish();
-        Ok(())
     }
 
     /// Decompresses modules, given by their paths in the source, into one folder.

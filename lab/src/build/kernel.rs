@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::cache::{self, Key};
-use super::debian_kernel::DebianKernel;
+use super::kernel_source::{KernelSource, Series};
 use super::step::{Step, capture};
 use super::toolchain::Toolchain;
 use super::workspace;
@@ -32,7 +32,7 @@ const MODULES: [&str; 7] = [
 pub enum Lending {
     /// The source is Debian's, unchanged.
     Without,
-    /// It has the patch.
+    /// It has the patch, which is for Linux 6.12.
     With,
 }
 
@@ -44,6 +44,7 @@ pub struct Kernel {
 
 /// The unpacked source and its object files, which outlive a build so that the next one is short.
 pub(super) struct BuildTree {
+    pub series: Series,
     folder: PathBuf,
     objects_name: &'static str,
     config: String,
@@ -53,18 +54,19 @@ pub(super) struct BuildTree {
 
 impl Kernel {
     /// Builds the kernel, unless the cache has it.
-    pub fn build() -> Result<Self> {
-        Self::build_with("build", CONFIG.into())
+    pub fn build(series: Series) -> Result<Self> {
+        Self::build_with(series, "build", CONFIG.into())
     }
 
     /// Likewise, with lockdep, atomic-sleep and user-copy checks, and full preemption.
-    pub fn build_checked() -> Result<Self> {
-        Self::build_with("build-checked", [CONFIG, CHECKS].concat())
+    pub fn build_checked(series: Series) -> Result<Self> {
+        Self::build_with(series, "build-checked", [CONFIG, CHECKS].concat())
     }
 
-    fn build_with(objects_name: &'static str, config: String) -> Result<Self> {
-        let (toolchain, version) = (Toolchain::fetch()?, DebianKernel::fetch()?.version);
+    fn build_with(series: Series, objects_name: &'static str, config: String) -> Result<Self> {
+        let (toolchain, version) = (Toolchain::fetch()?, KernelSource::fetch(series)?.version);
         let tree = BuildTree {
+            series,
             folder: cache::cache_folder()?.join(format!("linux-{version}")),
             objects_name,
             key: toolchain.key()?.text(version).text(&config),
@@ -75,12 +77,14 @@ impl Kernel {
         let key = MODULES.iter().fold(tree.key.clone(), Key::text).files(&patch)?;
         let product = cache::product("kernel", &key, |product| {
             let _lock = tree.bring_up_to_date()?;
-            let step = Step::begin("Linking Linux with and without the lending patch");
+            let step = Step::begin("Linking Linux");
             tree.link(&step, &product.join(Lending::Without.folder()))?;
             tree.copy_modules(product)?;
-            tree.apply(&patch)?;
-            tree.link(&step, &product.join(Lending::With.folder()))?;
-            tree.revert()?;
+            if series == Series::Linux6_12 {
+                tree.apply(&patch)?;
+                tree.link(&step, &product.join(Lending::With.folder()))?;
+                tree.revert()?;
+            }
             step.finish();
             Ok(())
         })?;
@@ -131,7 +135,10 @@ impl BuildTree {
     pub fn bring_up_to_date(&self) -> Result<File> {
         let lock = cache::lock("linux")?;
         if !self.source().exists() {
-            cache::fill_atomically(&self.source(), unpack_source)?;
+            // A third of the tree, and no part of any build without that driver.
+            let selection = ["--exclude=*/drivers/gpu/drm/amd/include"];
+            let source = KernelSource::fetch(self.series)?;
+            cache::fill_atomically(&self.source(), |folder| source.unpack(folder, &selection))?;
         }
         self.revert()?;
         let stamp = self.objects().with_extension("stamp");
@@ -207,10 +214,4 @@ impl BuildTree {
         }
         Ok(())
     }
-}
-
-fn unpack_source(destination: &Path) -> Result<()> {
-    // A third of the tree, and no part of any build without that driver.
-    let selection = ["--exclude=*/drivers/gpu/drm/amd/include"];
-    DebianKernel::fetch()?.unpack_source(destination, &selection)
 }

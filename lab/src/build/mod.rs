@@ -5,6 +5,7 @@ mod cache;
 mod debian_kernel;
 mod emulators;
 mod kernel;
+mod kernel_source;
 mod prebuilt_host;
 mod programs;
 mod selftests;
@@ -21,6 +22,7 @@ pub use cache::cache_folder;
 pub use debian_kernel::cloud_kernel;
 pub(crate) use emulators::{BOCHS, QEMU};
 pub use kernel::{Kernel, Lending};
+pub use kernel_source::Series;
 pub use prebuilt_host::{PREBUILT_ARGUMENTS, offer_kernel_to_vmm, prebuilt_host};
 pub(crate) use programs::pmu_model;
 pub use programs::{

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 
 use super::cache;
 use super::debian_kernel::DebianKernel;
+use super::kernel_source::{KernelSource, Series};
 use super::shim;
 use super::step::{Step, capture};
 use super::toolchain::Toolchain;
@@ -90,7 +91,7 @@ fn build_shim(kernel: &DebianKernel, modules: &Path) -> Result<()> {
         let files = ["Makefile", "arch/x86/kvm", "virt/kvm"].map(|path| format!("*/{path}"));
         let selection =
             ["--wildcards", "--no-wildcards-match-slash", &files[0], &files[1], &files[2]];
-        kernel.unpack_source(folder, &selection)
+        KernelSource::fetch(Series::Linux6_12)?.unpack(folder, &selection)
     })?;
     let headers =
         cache::product("headers", &kernel.tree.key(), |folder| link_headers(kernel, folder))?;

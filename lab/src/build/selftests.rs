@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::cache;
 use super::kernel::Kernel;
+use super::kernel_source::Series;
 use super::step::Step;
 
 const TESTS: [&str; 3] = ["pmu_counters_test", "pmu_event_filter_test", "vmx_pmu_caps_test"];
@@ -21,10 +22,13 @@ pub fn kvm_selftests(kernel: &Kernel) -> Result<Vec<PathBuf>> {
 
         let output = tree.objects().with_extension("selftests");
         fs::create_dir_all(&output)?;
-        let programs = TESTS.map(|test| output.join("x86_64").join(test));
+        let architecture = if tree.series == Series::Linux6_12 { "x86_64" } else { "x86" };
+        let programs = TESTS.map(|test| output.join(architecture).join(test));
         let mut make = tree.toolchain.make(&tree.source().join("tools/testing/selftests/kvm"));
         make.arg(format!("OUTPUT={}", output.display()))
             .arg(format!("KHDR_INCLUDES=-isystem {}", tree.objects().join("usr/include").display()))
+            // Linux 7 links its library for VFIO, and so libuuid, into tests that use neither.
+            .args(["LIBVFIO_O=", "LDLIBS=-ldl"])
             .env("LDFLAGS", "-static")
             .args(&programs);
         step.run(make)?;

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use lab_debian::{Archive, Mirror, Package, TRIXIE};
+use lab_debian::{Archive, Mirror, Package, TRIXIE, TRIXIE_BACKPORTS};
 use object::elf::{FileHeader64, PT_INTERP};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadCache};
@@ -44,6 +44,15 @@ pub struct Tree(PathBuf);
 impl Recipe {
     /// Fetches the tree, unless the cache has it.
     pub fn fetch(&self) -> Result<Tree> {
+        self.fetch_from(archive)
+    }
+
+    /// Likewise, from Debian's backports alone.
+    pub fn fetch_backport(&self) -> Result<Tree> {
+        self.fetch_from(|| Ok(archive()?.open_addition(&TRIXIE_BACKPORTS)?.into()))
+    }
+
+    fn fetch_from(&self, archive: fn() -> Result<Arc<Archive>>) -> Result<Tree> {
         // The programs have the cache's path in them.
         let key = Key::default().text(cache::cache_folder()?.as_os_str().as_encoded_bytes());
         let key = self.packages.iter().chain(self.without).fold(key, Key::text);
@@ -79,7 +88,7 @@ impl Recipe {
 
 /// A kernel's packages have its version in their names, so only its metapackages can name them.
 fn with_kernel_packages(archive: &Archive, names: &[&str]) -> Result<Vec<String>> {
-    const KINDS: [&str; 3] = ["linux-image-", "linux-headers-", "linux-kbuild-"];
+    const KINDS: [&str; 4] = ["linux-image-", "linux-headers-", "linux-kbuild-", "linux-source-"];
     let mut names: Vec<String> = names.iter().map(|&name| name.into()).collect();
     let mut next = 0;
     while let Some(name) = names.get(next) {

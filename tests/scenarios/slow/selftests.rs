@@ -2,16 +2,20 @@
 
 use std::time::Duration;
 
+use lab::build::Series::Linux7;
 use lab::{Machine, build};
 
-use crate::harness::Host::{self, Intel, StockIntel};
+use crate::harness::Host::{self, Intel, StockIntel, Upstream};
 use crate::harness::run_on;
 
 /// Runs a selftest, on the shim if there is a `mode`, and returns the lines that tell of skips.
 fn kvm_selftest(name: &str, mode: Option<&str>) -> Vec<String> {
-    let host: Host = if mode.is_some() { Intel } else { StockIntel };
+    kvm_selftest_on(if mode.is_some() { Intel } else { StockIntel }, name, mode)
+}
+
+fn kvm_selftest_on(host: Host, name: &str, mode: Option<&str>) -> Vec<String> {
     let mut config = host.config();
-    config.copy.extend(build::kvm_selftests(&build::Kernel::build().unwrap()).unwrap());
+    config.copy.extend(build::kvm_selftests(&build::Kernel::build(config.linux).unwrap()).unwrap());
     config.timeout = Duration::from_secs(7200);
     let mut machine = Machine::boot(&config).unwrap();
 
@@ -56,5 +60,13 @@ fn pmu_event_filter_test_passes() {
 fn vmx_pmu_caps_test_passes() {
     for mode in [None, Some("direct")] {
         assert_eq!(kvm_selftest("vmx_pmu_caps_test", mode), [""; 0]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn all_three_of_linux_7_pass_on_its_own_mediated_pmu() {
+    for name in ["vmx_pmu_caps_test", "pmu_event_filter_test", "pmu_counters_test"] {
+        assert_eq!(kvm_selftest_on(Upstream(Linux7), name, None), [""; 0]);
     }
 }

@@ -34,7 +34,8 @@ impl ExitTracepoint {
         };
         let offset = |field| after(&format!(" {field};\toffset:"));
         // The format prints a reason through one table for each ISA, of entries like `{ 0x40 + 1, "DB" }`.
-        let tables = [VMX, SVM].into_iter().zip(format.split("__print_symbolic(").skip(1));
+        // In Linux 7 SVM's is a `__print_symbolic_u64`.
+        let tables = [VMX, SVM].into_iter().zip(format.split("__print_symbolic").skip(1));
         let names = tables.flat_map(|(isa, table)| {
             let entries = table.split("})").next().unwrap_or_default().split('{').skip(1);
             entries.filter_map(move |entry| {

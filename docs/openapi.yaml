@@ -327,6 +327,11 @@ components:
       properties:
         state: {type: string, enum: [Created, Running, Paused, Shutdown]}
         memory_actual_size: {type: integer, format: int64}
+        pmu_provider:
+          description: Who gives a booted guest the real counters, if it has them
+          type: string
+          nullable: true
+          enum: [shim, upstream, null]
         config: {$ref: "#/components/schemas/VmConfig"}
     VmConfig:
       description: >-

@@ -10,7 +10,7 @@ const SAMPLES: u64 = 1000;
 ///
 /// The exits are the emulator's own count. Starting and stopping the event takes a few more.
 #[track_caller]
-fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exits: u64) -> Outcome {
+pub fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exits: u64) -> Outcome {
     let bare = host.succeed("./branch_loop && ./read_counter");
     let guest = host.succeed(&format!(
         "vmm {options} --stats stats.json --copy branch_loop --copy read_counter \
@@ -51,6 +51,7 @@ fn direct_costs_one_exit_per_pmi_and_none_per_rdpmc() {
     assert_eq!(guest.stderr, "");
     let stats = guest.json();
     assert_eq!((&stats["format_version"], &stats["mode"]), (&1.into(), &"direct".into()));
+    assert_eq!(stats["provider"], "shim");
     // Two more come from the workload's warm-up.
     assert_eq!(
         stats["pmis"],

@@ -3,10 +3,12 @@
 use anyhow::Result;
 use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use kvm_ioctls::Kvm;
+use perf_event::Builder;
+use perf_event::events::Hardware;
 use vpmu_core::{HostPmu, Mode, Request};
 use vpmu_selftest::guest::Op::{Branches, Spin};
 use vpmu_selftest::guest::registers::{AS_NMI, USER_BRANCHES};
-use vpmu_selftest::guest::{Field, TestVm};
+use vpmu_selftest::guest::{Field, TestVm, create_vcpu};
 
 use crate::PERIOD;
 
@@ -23,6 +25,21 @@ pub fn misorder(mode: Mode) -> Result<()> {
     vcpu.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
     errors.push(pmu.add_vcpu(&vcpu).err());
     errors.iter().flatten().for_each(|error| println!("{error}"));
+    Ok(())
+}
+
+/// Prints the errors of a VM with no irqchip, and of one that host perf overtakes after the probe.
+pub fn miss_upstream(mode: Mode) -> Result<()> {
+    let kvm = Kvm::new()?;
+    let plan = HostPmu::probe(&kvm)?.plan(Request::Exactly(mode))?;
+    let vm = kvm.create_vm()?;
+    create_vcpu(&kvm, &vm, &mut plan.enable(&vm)?, 0).err().inspect(|error| println!("{error}"));
+
+    let vm = kvm.create_vm()?;
+    vm.create_irq_chip()?;
+    let (pmu, _event) = (plan.enable(&vm)?, Builder::new(Hardware::CPU_CYCLES).build()?);
+    let refusal = vm.create_vcpu(0).err().and_then(|error| pmu.explain(&error.into()));
+    refusal.inspect(|error| println!("{error}"));
     Ok(())
 }
 

@@ -163,6 +163,7 @@ fn main() -> Result<()> {
         "run-hidden-counter" => side_effects::run_hidden_counter(mode),
         "watch-sibling" => side_effects::watch_sibling(mode),
         "misorder" => embedder::misorder(mode),
+        "miss-upstream" => embedder::miss_upstream(mode),
         "show-pmi" => embedder::show_pmi(mode),
         "trace-cr3" => tracing::overflow_the_ring(mode),
         "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),

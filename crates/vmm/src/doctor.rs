@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use serde::Serialize;
-use vpmu_core::{Cpu, HostPmu, Mode, Owner, Shim};
+use vpmu_core::{Cpu, HostPmu, Mode, Owner, Shim, Upstream};
 
 use crate::kvm::open_kvm;
 use vmm_error::{Error, Result, printable};
@@ -20,6 +20,8 @@ pub struct Diagnosis {
     cpu: Cpu,
     kvm: Availability,
     shim: Option<Shim>,
+    /// Unknown if KVM cannot be opened.
+    upstream_pmu: Option<Upstream>,
     lbr: bool,
     pmu_holder: Holder,
     modes: BTreeMap<&'static str, Availability>,
@@ -80,6 +82,7 @@ impl Diagnosis {
             cpu: Cpu::probe(),
             kvm: host.as_ref().map_or_else(without_kvm, |_| Availability::YES),
             modes: Mode::ALL.iter().map(|&mode| (mode.name(), availability(mode))).collect(),
+            upstream_pmu: host.as_ref().ok().map(|host| host.upstream),
             lbr: host.as_ref().is_ok_and(HostPmu::has_lbr),
             pmu_holder: Holder { kind, processes },
             shim: host.ok().and_then(|host| host.shim),
@@ -150,6 +153,11 @@ impl fmt::Display for Diagnosis {
         match &self.shim {
             Some(shim) => writeln!(out, "Shim        loaded, ABI version {}", shim.abi_version)?,
             None => writeln!(out, "Shim        not loaded")?,
+        }
+        match self.upstream_pmu {
+            Some(Upstream::On) => writeln!(out, "Linux vPMU  on: it gives the mode mediated")?,
+            Some(Upstream::Off) => writeln!(out, "Linux vPMU  off")?,
+            _ => {}
         }
         writeln!(out, "PMU holder  {}\n\nModes", self.pmu_holder)?;
         Mode::ALL

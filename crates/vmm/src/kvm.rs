@@ -86,7 +86,11 @@ impl KvmVm {
 
     /// The vCPU begins paused.
     pub fn create_vcpu(&mut self, index: u32, leaves: &CpuId) -> Result<Vcpu> {
-        let fd = (self.fd.create_vcpu(index.into()))
+        let created = self.fd.create_vcpu(index.into()).map_err(std::io::Error::from);
+        if let Some(refusal) = created.as_ref().err().and_then(|error| self.pmu.explain(error)) {
+            return Err(refusal).in_field("pmu.mode");
+        }
+        let fd = created
             .cannot(format_args!("create vCPU {index}"))
             .or_try("fewer --cpus, or a higher `ulimit -n`")?;
         fd.set_cpuid2(leaves).cannot("set the guest's CPUID")?;

@@ -5,25 +5,30 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, KVM_PMU_EVENT_ALLOW,
-    KVM_PMU_EVENT_DENY, KVMIO, kvm_cpuid_entry2, kvm_cpuid2, kvm_enable_cap, kvm_msr_entry,
-    kvm_msrs, kvm_pmu_event_filter,
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE,
+    KVM_PMU_EVENT_ALLOW, KVM_PMU_EVENT_DENY, KVMIO, kvm_cpuid_entry2, kvm_cpuid2, kvm_enable_cap,
+    kvm_lapic_state, kvm_msr_entry, kvm_msrs, kvm_pmu_event_filter,
 };
 use libc::{c_int, c_ulong};
-use vmm_sys_util::ioctl::{ioctl, ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
+use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 
 use crate::filter::{KvmFilter, MAX_EVENTS};
 use crate::{Mode, Refusal, Scope};
 
 pub mod numbers {
-    use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr, ioctl_iowr_nr};
+    use vmm_sys_util::{ioctl_io_nr, ioctl_ior_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
-    use super::{KVMIO, kvm_cpuid2, kvm_enable_cap, kvm_msrs, kvm_pmu_event_filter};
+    use super::{
+        KVMIO, kvm_cpuid2, kvm_enable_cap, kvm_lapic_state, kvm_msrs, kvm_pmu_event_filter,
+    };
 
+    ioctl_io_nr!(KVM_CREATE_VM, KVMIO, 0x01);
     ioctl_io_nr!(KVM_CHECK_EXTENSION, KVMIO, 0x03);
     ioctl_iowr_nr!(KVM_GET_SUPPORTED_CPUID, KVMIO, 0x05, kvm_cpuid2);
+    ioctl_io_nr!(KVM_CREATE_VCPU, KVMIO, 0x41);
     ioctl_iowr_nr!(KVM_GET_MSRS, KVMIO, 0x88, kvm_msrs);
     ioctl_iow_nr!(KVM_SET_MSRS, KVMIO, 0x89, kvm_msrs);
+    ioctl_ior_nr!(KVM_GET_LAPIC, KVMIO, 0x8e, kvm_lapic_state);
     ioctl_iowr_nr!(KVM_GET_CPUID2, KVMIO, 0x91, kvm_cpuid2);
     ioctl_iow_nr!(KVM_ENABLE_CAP, KVMIO, 0xa3, kvm_enable_cap);
     ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, kvm_pmu_event_filter);
@@ -260,6 +265,24 @@ fn get_cpuid(fd: &impl AsRawFd, request: c_ulong) -> io::Result<Vec<kvm_cpuid_en
     Ok(cpuid.1.into_iter().take(cpuid.0.nent as usize).collect())
 }
 
+/// A VM that has of the in-kernel irqchip only the part that is quick to make and to destroy.
+pub fn create_vm_with_local_apics(kvm: &impl AsRawFd) -> io::Result<File> {
+    let vm = open_file(kvm, numbers::KVM_CREATE_VM())?;
+    let request = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, ..Default::default() };
+    // SAFETY: KVM only reads `request`, in which this capability has no addresses.
+    checked(unsafe { ioctl_with_ref(&vm, numbers::KVM_ENABLE_CAP(), &request) }).map(|_| vm)
+}
+
+pub fn create_vcpu(vm: &impl AsRawFd) -> io::Result<File> {
+    open_file(vm, numbers::KVM_CREATE_VCPU())
+}
+
+pub fn has_local_apic(vcpu: &impl AsRawFd) -> bool {
+    let mut state = kvm_lapic_state::default();
+    // SAFETY: KVM writes no more than `state`.
+    unsafe { ioctl_with_mut_ref(vcpu, numbers::KVM_GET_LAPIC(), &mut state) == 0 }
+}
+
 pub fn kvm_stats_file(vcpu: &impl AsRawFd) -> io::Result<File> {
     open_file(vcpu, numbers::KVM_GET_STATS_FD())
 }
@@ -272,9 +295,11 @@ pub fn cr3_trace_file(vcpu: &impl AsRawFd) -> io::Result<File> {
     open_file(vcpu, numbers::KVM_VPMU_TRACE_CR3())
 }
 
-fn open_file(vcpu: &impl AsRawFd, request: c_ulong) -> io::Result<File> {
-    // SAFETY: these requests take no argument, and return a new descriptor that nothing else owns.
-    unsafe { checked(ioctl(vcpu, request)).map(|descriptor| File::from_raw_fd(descriptor)) }
+fn open_file(fd: &impl AsRawFd, request: c_ulong) -> io::Result<File> {
+    // SAFETY: these requests take a number or nothing, and return a new descriptor that nothing else owns.
+    unsafe {
+        checked(ioctl_with_val(fd, request, 0)).map(|descriptor| File::from_raw_fd(descriptor))
+    }
 }
 
 #[cfg(test)]

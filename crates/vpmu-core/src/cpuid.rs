@@ -1,6 +1,6 @@
 //! Every change that a mode makes to the guest's CPUID. Each one only hides something.
 
-use crate::Mode;
+use crate::{Mode, Provider};
 
 const ECX: usize = 2;
 const EDX: usize = 3;
@@ -36,15 +36,22 @@ const WITHOUT_PMU: &[Hidden] = &[
     whole_leaf(0x8000_0022),       // AMD's PerfMonV2
 ];
 
-const WITH_PASSTHROUGH: &[Hidden] = &[
+const WITH_THE_SHIM: &[Hidden] = &[
     feature(1, ECX, 5), // VMX: the shim does not follow the guest into a nested one
 ];
 
-pub fn adjust(mode: Mode, leaf: u32, subleaf: u32, mut registers: [u32; 4]) -> [u32; 4] {
+pub fn adjust(
+    mode: Mode,
+    provider: Option<Provider>,
+    leaf: u32,
+    subleaf: u32,
+    mut registers: [u32; 4],
+) -> [u32; 4] {
     let tables: &[&[Hidden]] = match mode {
         Mode::Off => &[NEEDS_HOST_PERF, WITHOUT_PMU],
         Mode::Emulated => &[],
-        _ => &[NEEDS_HOST_PERF, WITH_PASSTHROUGH],
+        _ if provider == Some(Provider::Upstream) => &[NEEDS_HOST_PERF],
+        _ => &[NEEDS_HOST_PERF, WITH_THE_SHIM],
     };
     for hidden in
         tables.iter().copied().flatten().filter(|hidden| hidden.leaf == leaf && subleaf == 0)
@@ -62,22 +69,32 @@ mod tests {
 
     const EVERYTHING: [u32; 4] = [!0; 4];
 
+    fn with_shim(mode: Mode, leaf: u32, subleaf: u32, registers: [u32; 4]) -> [u32; 4] {
+        adjust(mode, mode.is_passthrough().then_some(Provider::Shim), leaf, subleaf, registers)
+    }
+
+    #[test]
+    fn upstreams_pmu_leaves_nested_vmx() {
+        let adjusted = adjust(Mode::Mediated, Some(Provider::Upstream), 1, 0, EVERYTHING);
+        assert_eq!(adjusted, [!0, !0, !0x14, !0x20_0000]);
+    }
+
     #[test]
     fn only_off_hides_the_perfmon_leaf() {
         for &mode in Mode::ALL {
             let expected = if mode == Mode::Off { [0; 4] } else { EVERYTHING };
-            assert_eq!(adjust(mode, 0xa, 0, EVERYTHING), expected, "{mode}");
+            assert_eq!(with_shim(mode, 0xa, 0, EVERYTHING), expected, "{mode}");
         }
     }
 
     #[test]
     fn passthrough_hides_vmx_and_the_debug_store_but_keeps_perf_capabilities() {
-        assert_eq!(adjust(Mode::Direct, 1, 0, EVERYTHING), [!0, !0, !0x34, !0x20_0000]);
-        assert_eq!(adjust(Mode::Emulated, 1, 0, EVERYTHING), EVERYTHING);
+        assert_eq!(with_shim(Mode::Direct, 1, 0, EVERYTHING), [!0, !0, !0x34, !0x20_0000]);
+        assert_eq!(with_shim(Mode::Emulated, 1, 0, EVERYTHING), EVERYTHING);
     }
 
     #[test]
     fn other_subleaves_are_left_alone() {
-        assert_eq!(adjust(Mode::Direct, 7, 1, EVERYTHING), EVERYTHING);
+        assert_eq!(with_shim(Mode::Direct, 7, 1, EVERYTHING), EVERYTHING);
     }
 }

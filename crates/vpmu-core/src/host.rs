@@ -8,7 +8,7 @@ use serde::Serialize;
 use x86::cpuid::{CpuId, cpuid};
 use x86::msr::IA32_PERF_CAPABILITIES;
 
-use crate::{Error, abi};
+use crate::{Error, Mode, Provider, Refusal, Upstream, abi, upstream};
 
 pub(crate) const LBR_FORMAT: u64 = 0x3f;
 
@@ -109,12 +109,18 @@ pub struct HostPmu {
     pub kvm_has_pmu: bool,
     /// The shim, if KVM has it.
     pub shim: Option<Shim>,
+    /// KVM's own mediated vPMU.
+    pub upstream: Upstream,
     /// Who had the PMU at the time of the probe.
     pub owner: Owner,
     /// The field of `IA32_PERF_CAPABILITIES`, as KVM would show it.
     pub(crate) lbr_format: u64,
     /// Whether KVM has `KVM_CAP_PMU_CAPABILITY`, which came with Linux 5.18.
     pub(crate) can_disable_pmu: bool,
+    /// Why this CPU could not have KVM's own mediated vPMU.
+    pub(crate) unfit_for_upstream: Option<Refusal>,
+    /// Whether counter 3 can be wrong under that.
+    pub(crate) upstream_spoils_a_counter: bool,
 }
 
 /// Whether a leaf of KVM's CPUID shows Intel's architectural PMU or AMD's core counters.
@@ -130,6 +136,8 @@ fn shows_pmu(leaf: &kvm_cpuid_entry2) -> bool {
 
 impl HostPmu {
     /// Examines the host. `kvm` is an open `/dev/kvm`.
+    ///
+    /// Where [`Upstream`] is on it creates a VM for a moment, to learn whether host perf is in the way.
     pub fn probe(kvm: &impl AsRawFd) -> Result<Self, Error> {
         let extension = |capability| {
             abi::check_extension(kvm, capability)
@@ -143,26 +151,44 @@ impl HostPmu {
 
         let watchdog = fs::read_to_string("/proc/sys/kernel/nmi_watchdog")
             .is_ok_and(|setting| setting.trim() == "1");
-        let owner = match info.map(|info| info.owner) {
-            Some(abi::KVM_VPMU_OWNER_SHARED) => Owner::Shared,
-            Some(abi::KVM_VPMU_OWNER_GUESTS) => Owner::Guests,
-            Some(abi::KVM_VPMU_OWNER_HOST) | None if watchdog => Owner::NmiWatchdog,
-            Some(abi::KVM_VPMU_OWNER_HOST) => Owner::HostPerf,
-            Some(_) => Owner::Nobody,
-            None => Owner::Unknown,
+        let cpu = Cpu::probe();
+        let upstream = Upstream::probe(cpu.vendor);
+        let is_busy = (info.is_none() && upstream == Upstream::On).then(|| upstream::is_busy(kvm));
+        let owner = match (info.map(|info| info.owner), is_busy.flatten()) {
+            (Some(abi::KVM_VPMU_OWNER_SHARED), _) => Owner::Shared,
+            (Some(abi::KVM_VPMU_OWNER_GUESTS), _) => Owner::Guests,
+            (Some(abi::KVM_VPMU_OWNER_HOST), _) | (None, Some(true) | None) if watchdog => {
+                Owner::NmiWatchdog
+            }
+            (Some(abi::KVM_VPMU_OWNER_HOST), _) | (None, Some(true)) => Owner::HostPerf,
+            (Some(_), _) => Owner::Nobody,
+            (None, _) => Owner::Unknown,
         };
         // A KVM that is too old for feature MSRs is too old for LBR.
         let perf_capabilities = abi::read_msr(kvm, IA32_PERF_CAPABILITIES).ok().flatten();
         let can_disable_pmu = extension(KVM_CAP_PMU_CAPABILITY)? != 0;
         let supported = || abi::supported_cpuid(kvm).map_err(Error::during("read KVM's CPUID"));
         Ok(Self {
-            cpu: Cpu::probe(),
+            unfit_for_upstream: upstream::refusal_of_cpu(&cpu),
+            upstream_spoils_a_counter: upstream::spoils_a_counter(),
+            cpu,
+            upstream,
             kvm_has_pmu: can_disable_pmu || supported()?.iter().any(shows_pmu),
             can_disable_pmu,
             shim: info.map(|info| Shim { abi_version, vms: info.nr_vms, refusals: info.refusals }),
             owner,
             lbr_format: perf_capabilities.unwrap_or(0) & LBR_FORMAT,
         })
+    }
+
+    /// Who would give a guest the real counters in this mode, if the host can give the mode.
+    pub fn provider(&self, mode: Mode) -> Option<Provider> {
+        let provider = if self.relies_on_upstream() { Provider::Upstream } else { Provider::Shim };
+        mode.is_passthrough().then_some(provider)
+    }
+
+    pub(crate) fn relies_on_upstream(&self) -> bool {
+        self.shim.is_none() && self.upstream != Upstream::Absent
     }
 
     /// Whether KVM can give guests this CPU's last branch records.

@@ -7,7 +7,8 @@ use crate::abi::numbers::*;
 #[non_exhaustive]
 pub enum Thread {
     /// The one that probes the host and creates the VM and its vCPUs. It also opens and reads
-    /// `/proc/sys/kernel/nmi_watchdog`, and calls `pread64`.
+    /// `/proc/sys/kernel/nmi_watchdog` and a parameter in `/sys/module`, and calls `pread64` and,
+    /// on a CPU with AMX, `arch_prctl`.
     Setup,
     /// One that calls [`VmPmu`](crate::VmPmu) while the VM runs. Statistics take only `pread64`.
     Control,
@@ -36,6 +37,9 @@ pub fn ioctls(thread: Thread) -> Vec<Ioctl> {
             KVM_CHECK_EXTENSION,
             KVM_GET_SUPPORTED_CPUID,
             KVM_VPMU_QUERY,
+            KVM_CREATE_VM,
+            KVM_CREATE_VCPU,
+            KVM_GET_LAPIC,
             KVM_ENABLE_CAP,
             KVM_SET_PMU_EVENT_FILTER,
             KVM_GET_CPUID2,

@@ -14,7 +14,7 @@ pub enum Mode {
     Off,
     /// Stock KVM traps every access and counts through host perf.
     Emulated,
-    /// It has the real counters, which are switched at each slow exit. A baseline for benchmarks.
+    /// It has the real counters, which are switched at each slow exit. Linux 7 has this without the shim.
     Mediated,
     /// It has the real counters, and each PMI is trapped and injected.
     Deferred,
@@ -41,7 +41,7 @@ impl Mode {
         }
     }
 
-    /// Whether the guest has the real counters, which takes the shim.
+    /// Whether the guest has the real counters.
     pub fn is_passthrough(self) -> bool {
         !matches!(self, Self::Off | Self::Emulated)
     }
@@ -55,6 +55,17 @@ impl fmt::Display for Mode {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(self.name())
     }
+}
+
+/// Whose code gives a guest the real counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Provider {
+    /// The shim.
+    Shim,
+    /// The mediated vPMU that KVM itself has from Linux 7.0.
+    Upstream,
 }
 
 /// Whose work a guest's counters count.
@@ -73,9 +84,10 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Request {
-    /// This mode or an error.
+    /// This mode or an error. Only emulated becomes another, mediated, where KVM has put that in its place.
     Exactly(Mode),
-    /// Direct, or deferred where the host allows no more. Never emulation.
+    /// Direct, or deferred where the host allows no more, or Linux 7's own mediated vPMU where there
+    /// is no shim. Never emulation.
     Passthrough,
     /// The best that the host has short of trusted, even if that is no PMU.
     Auto,

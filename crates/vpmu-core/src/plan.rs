@@ -1,6 +1,8 @@
 //! Chooses a mode. Nothing here touches the host, so a test can give it any.
 
-use crate::{Error, HostPmu, Mode, Owner, Refusal, Request, Scope, Vendor, abi};
+use crate::{
+    Error, HostPmu, Mode, Owner, Provider, Refusal, Request, Scope, Upstream, Vendor, abi,
+};
 
 /// A mode that the host can give, to be [enabled](Self::enable) on a VM.
 #[derive(Clone, Debug)]
@@ -18,7 +20,8 @@ impl Plan {
         self.mode
     }
 
-    /// One line that the user must see, when the mode is not simply the one that they named.
+    /// One line that the user must see, when the mode is not simply the one that they named, or has a
+    /// flaw on this host.
     pub fn notice(&self) -> Option<&str> {
         self.notice.as_deref()
     }
@@ -27,7 +30,9 @@ impl Plan {
     /// `CAP_SYS_RAWIO`.
     pub fn with_scope(self, scope: Scope) -> Result<Self, Error> {
         if scope == Scope::Domain && !self.mode.keeps_registers_loaded() {
-            return Err(self.lacks("domain scope", Refusal::DomainScope));
+            let is_beyond = self.host.relies_on_upstream();
+            let refusal = if is_beyond { Refusal::BeyondUpstream } else { Refusal::DomainScope };
+            return Err(self.lacks("domain scope", refusal));
         }
         Ok(Self { scope, ..self })
     }
@@ -36,6 +41,9 @@ impl Plan {
     pub fn with_lbr(self) -> Result<Self, Error> {
         match (self.mode, self.host.has_lbr()) {
             (Mode::Off, _) => Err(self.lacks("LBR", Refusal::PmuIsOff)),
+            (Mode::Mediated, _) if self.host.relies_on_upstream() => {
+                Err(self.lacks("LBR", Refusal::BeyondUpstream))
+            }
             (_, false) => Err(self.lacks("LBR", Refusal::NoLbr)),
             (_, true) => Ok(Self { lbr: true, ..self }),
         }
@@ -54,12 +62,28 @@ impl HostPmu {
             Mode::Off => None,
             _ if self.cpu.hybrid => Some(Refusal::HybridCpu),
             Mode::Emulated if !self.kvm_has_pmu => Some(Refusal::NoPmu),
+            Mode::Emulated if self.upstream == Upstream::On => {
+                Some(Refusal::UpstreamIsOn(self.cpu.vendor))
+            }
             Mode::Emulated => (self.owner == Owner::Guests).then_some(Refusal::HeldByGuests),
-            _ => self.refusal_of_passthrough(mode),
+            _ if self.relies_on_upstream() => self.refusal_by_upstream(mode),
+            _ => self.refusal_by_shim(mode),
         }
     }
 
-    fn refusal_of_passthrough(&self, mode: Mode) -> Option<Refusal> {
+    fn refusal_by_upstream(&self, mode: Mode) -> Option<Refusal> {
+        match self.owner {
+            _ if !self.kvm_has_pmu => Some(Refusal::NoPmu),
+            _ if self.unfit_for_upstream.is_some() => self.unfit_for_upstream,
+            _ if mode != Mode::Mediated => Some(Refusal::BeyondUpstream),
+            _ if self.upstream == Upstream::Off => Some(Refusal::UpstreamIsOff(self.cpu.vendor)),
+            Owner::NmiWatchdog => Some(Refusal::HeldByWatchdog),
+            Owner::HostPerf => Some(Refusal::UpstreamIsBusy),
+            _ => None,
+        }
+    }
+
+    fn refusal_by_shim(&self, mode: Mode) -> Option<Refusal> {
         let version = self.cpu.perfmon_version;
         match &self.shim {
             _ if self.cpu.vendor != Vendor::Intel => Some(Refusal::NotIntel),
@@ -76,28 +100,46 @@ impl HostPmu {
         }
     }
 
+    fn caveat(&self, mode: Mode) -> Option<String> {
+        (self.provider(mode) == Some(Provider::Upstream) && self.upstream_spoils_a_counter).then(|| {
+            "the guest's fourth counter can be wrong, as this CPU's microcode uses it for TSX: update that".into()
+        })
+    }
+
     /// Answers a request with a plan, or with the reason that there is none.
     pub fn plan(&self, request: Request) -> Result<Plan, Error> {
+        let is_upstreams = self.relies_on_upstream();
         let (best, fallbacks): (Mode, &[Mode]) = match request {
+            // Programs that ask for KVM's own PMU by this name must go on getting it.
+            Request::Exactly(Mode::Emulated) if self.upstream == Upstream::On => {
+                (Mode::Emulated, &[Mode::Mediated])
+            }
             Request::Exactly(mode) => (mode, &[]),
+            Request::Passthrough if is_upstreams => (Mode::Mediated, &[]),
+            Request::Auto if is_upstreams => (Mode::Mediated, &[Mode::Emulated, Mode::Off]),
             Request::Passthrough => (Mode::Direct, &[Mode::Deferred]),
             Request::Auto => {
                 (Mode::Direct, &[Mode::Deferred, Mode::Mediated, Mode::Emulated, Mode::Off])
             }
         };
-        let plan = |mode, notice| Plan {
+        let plan = |mode, notice: Option<String>| Plan {
             mode,
             scope: Scope::Guest,
             lbr: false,
             host: self.clone(),
-            notice,
+            notice: notice
+                .into_iter()
+                .chain(self.caveat(mode))
+                .reduce(|one, two| one + "; " + &two),
         };
 
         let Some(shortfall) = self.refusal(best) else {
-            return Ok(plan(
-                best,
-                (request == Request::Auto).then(|| format!("the PMU mode is {best}")),
-            ));
+            let notice = match request {
+                Request::Exactly(_) => None,
+                _ if is_upstreams => Some(format!("the PMU mode is {best}, by Linux's own vPMU")),
+                _ => (request == Request::Auto).then(|| format!("the PMU mode is {best}")),
+            };
+            return Ok(plan(best, notice));
         };
         let mut error = Error::Refused { mode: best, refusal: shortfall };
         for &mode in fallbacks {
@@ -136,6 +178,9 @@ mod tests {
             owner: Owner::Nobody,
             lbr_format: 5,
             can_disable_pmu: true,
+            upstream: Upstream::Absent,
+            unfit_for_upstream: None,
+            upstream_spoils_a_counter: false,
         }
     }
 
@@ -228,6 +273,44 @@ mod tests {
         let in_domain = |mode| refusal(plan(&skylake(), mode).with_scope(Scope::Domain));
         assert_eq!(in_domain(Mode::Deferred), None);
         assert_eq!(in_domain(Mode::Mediated), Some(Refusal::DomainScope));
+    }
+
+    fn linux_7(upstream: Upstream, owner: Owner) -> HostPmu {
+        HostPmu { shim: None, upstream, owner, ..skylake() }
+    }
+
+    #[test]
+    fn upstreams_pmu_serves_any_cpu_that_kvm_takes_and_is_never_called_emulated() {
+        for (vendor, perfmon_version) in [(Vendor::Intel, 4), (Vendor::Intel, 6), (Vendor::Amd, 0)]
+        {
+            let mut host = linux_7(Upstream::On, Owner::Unknown);
+            (host.cpu.vendor, host.cpu.perfmon_version) = (vendor, perfmon_version);
+            for request in
+                ["passthrough", "auto", "mediated", "emulated"].map(|name| name.parse().unwrap())
+            {
+                assert_eq!(host.plan(request).unwrap().mode(), Mode::Mediated);
+            }
+            assert_eq!(host.provider(Mode::Mediated), Some(Provider::Upstream));
+            assert_eq!(host.refusal(Mode::Emulated), Some(Refusal::UpstreamIsOn(vendor)));
+            assert_eq!(host.refusal(Mode::Direct), Some(Refusal::BeyondUpstream));
+        }
+    }
+
+    #[test]
+    fn without_upstreams_pmu_the_deepest_cause_is_named_and_auto_takes_what_is_left() {
+        let off = || linux_7(Upstream::Off, Owner::NmiWatchdog);
+        let zen_3 = HostPmu { unfit_for_upstream: Some(Refusal::NoPerfMonV2), ..off() };
+        for (host, cause, left) in [
+            (off(), Refusal::UpstreamIsOff(Vendor::Intel), Mode::Emulated),
+            (zen_3, Refusal::NoPerfMonV2, Mode::Emulated),
+            (linux_7(Upstream::On, Owner::NmiWatchdog), Refusal::HeldByWatchdog, Mode::Off),
+            (linux_7(Upstream::On, Owner::HostPerf), Refusal::UpstreamIsBusy, Mode::Off),
+        ] {
+            assert_eq!(refusal(&host, Request::Passthrough), cause);
+            let plan = host.plan(Request::Auto).unwrap();
+            assert_eq!(plan.mode(), left);
+            assert!(plan.notice().unwrap().ends_with(&cause.to_string()));
+        }
     }
 
     #[test]

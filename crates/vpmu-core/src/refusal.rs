@@ -1,6 +1,7 @@
 //! Why a mode is not to be had, and what to do about it.
 
-use crate::Mode;
+use crate::upstream::module_of;
+use crate::{Mode, Vendor};
 
 /// Why a host cannot give a mode. It displays as the cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -72,16 +73,36 @@ pub enum Refusal {
     /// Whether a guest has a PMU is in its CPUID, which cannot change.
     #[error("a guest cannot gain or lose its PMU once it exists")]
     FixedByCpuid,
+    /// KVM has a mediated vPMU of its own, which is off.
+    #[error("Linux's mediated vPMU is off, as {} has no enable_mediated_pmu=1", module_of(*.0))]
+    UpstreamIsOff(Vendor),
+    /// KVM's own mediated vPMU has taken the place of its emulation.
+    #[error("{} has enable_mediated_pmu=1, so it gives every guest the real counters", module_of(*.0))]
+    UpstreamIsOn(Vendor),
+    /// A perf event without `exclude_guest` exists.
+    #[error("Linux's mediated vPMU is busy, as a perf event on the host counts guests too")]
+    UpstreamIsBusy,
+    /// KVM's own mediated vPMU has no other mode, no LBR and no domain scope.
+    #[error("it needs the shim, and this host has Linux's own mediated vPMU instead")]
+    BeyondUpstream,
+    /// AMD's CPU is older than Zen 4.
+    #[error("it needs PerfMonV2 (Zen 4 or later), which this CPU lacks")]
+    NoPerfMonV2,
     /// The shim gave a reason that this crate does not know, or does not know the mode.
     #[error("the shim and this program are of different versions (reason {0})")]
     Unknown(u32),
+}
+
+fn reload(vendor: Vendor, value: u8) -> String {
+    let module = module_of(vendor);
+    format!("modprobe -r {module} && modprobe {module} enable_mediated_pmu={value}")
 }
 
 impl Refusal {
     /// The command or the step that gets `mode`, or the nearest thing to it.
     pub fn remedy(self, mode: Mode) -> String {
         match self {
-            Self::NotIntel | Self::PerfmonVersion(_) | Self::NoFullWidthWrites => {
+            Self::NotIntel | Self::PerfmonVersion(_) | Self::NoFullWidthWrites | Self::NoPerfMonV2 => {
                 "--pmu mode=auto, for the best that this host has".into()
             }
             Self::HybridCpu => {
@@ -100,7 +121,7 @@ impl Refusal {
             Self::NotPermitted => {
                 format!("echo {mode} > /sys/module/kvm_intel/parameters/vpmu_max_mode")
             }
-            Self::HeldByWatchdog => "sysctl kernel.nmi_watchdog=0, or --pmu mode=emulated".into(),
+            Self::HeldByWatchdog => "sysctl kernel.nmi_watchdog=0, or --pmu mode=auto".into(),
             Self::HeldByHostPerf => {
                 "stop the program that `vmm-passthrough doctor` names, or --pmu mode=emulated"
                     .into()
@@ -115,6 +136,12 @@ impl Refusal {
             Self::DomainScope => "--pmu-passthrough, or scope=guest".into(),
             Self::NoLbr => "--pmu lbr=off".into(),
             Self::PmuIsOff => "add --pmu-passthrough".into(),
+            Self::UpstreamIsOff(vendor) => format!("{}, or --pmu mode=emulated", reload(vendor, 1)),
+            Self::UpstreamIsOn(vendor) => format!("--pmu-passthrough, or {}", reload(vendor, 0)),
+            Self::UpstreamIsBusy => {
+                "stop the program that `vmm-passthrough doctor` names, or give its events perf's modifier :H".into()
+            }
+            Self::BeyondUpstream => "--pmu mode=mediated,lbr=off,scope=guest".into(),
             Self::Unknown(_) => "install the shim and this program from the same release".into(),
         }
     }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use nmi_router::Veto;
 use serde::{Deserialize, Serialize};
 
-use crate::Mode;
 use crate::binary_stats::Totals;
 use crate::exit_reasons::{COUNTED_BY_KVM, vmx_name};
+use crate::{Mode, Provider};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -19,13 +19,15 @@ pub struct Statistics {
     pub format_version: u32,
     /// The VM's mode.
     pub mode: Mode,
+    /// Who gives the guest the real counters, if it has them.
+    pub provider: Option<Provider>,
     /// VM exits.
     pub exits: Exits,
     /// PMIs, by how they reached the guest.
     pub pmis: Pmis,
     /// In direct and trusted mode, the entries with PMU state loaded that had to trap NMIs, by reason.
     pub entries_not_direct: BTreeMap<String, u64>,
-    /// Moves of the guest's PMU state.
+    /// Moves of the guest's PMU state. Only the shim counts them.
     pub pmu_switches: Switches,
     /// NMIs that the host sent itself, in case the guest had swallowed one.
     pub nmi_replays: u64,
@@ -42,7 +44,7 @@ pub struct Exits {
     /// All of them.
     pub total: u64,
     /// Those of each reason that occurred. Stock KVM tells few reasons apart, so without
-    /// passthrough most are under `other`.
+    /// the shim most are under `other`.
     pub by_reason: BTreeMap<String, u64>,
 }
 
@@ -53,7 +55,7 @@ pub struct Pmis {
     /// Straight from the hardware. Of a trusted guest's, the host sees only those that an exit
     /// catches in their handler.
     pub direct: u64,
-    /// By an NMI exit and an injection.
+    /// By an exit and an injection. With upstream's vPMU it is KVM's `nmi_injections`, an upper bound.
     pub trapped: u64,
     /// By an injection, after skidding past an exit into the host.
     pub reinjected: u64,
@@ -86,7 +88,12 @@ pub struct Demotions {
 }
 
 impl Statistics {
-    pub(crate) fn from_totals(mode: Mode, has_been_emulated: bool, totals: &Totals) -> Self {
+    pub(crate) fn from_totals(
+        mode: Mode,
+        provider: Option<Provider>,
+        has_been_emulated: bool,
+        totals: &Totals,
+    ) -> Self {
         let count =
             |name: &str| totals.get(name).and_then(|values| values.first().copied()).unwrap_or(0);
         let histogram =
@@ -104,7 +111,9 @@ impl Statistics {
         let vetoes = Veto::ALL
             .iter()
             .map(|veto| (veto.name().to_owned(), count(&format!("veto_{}", veto.name()))));
-        let (trapped, reinjected) = (count("pmis_trapped"), count("pmis_reinjected"));
+        let is_upstreams = provider == Some(Provider::Upstream);
+        let trapped = count(if is_upstreams { "nmi_injections" } else { "pmis_trapped" });
+        let reinjected = count("pmis_reinjected");
         let emulated = if has_been_emulated {
             count("nmi_injections").saturating_sub(trapped + reinjected)
         } else {
@@ -113,6 +122,7 @@ impl Statistics {
         Self {
             format_version: FORMAT_VERSION,
             mode,
+            provider,
             exits: Exits { total: by_reason.values().sum(), by_reason },
             pmis: Pmis { direct: count("pmis_direct"), trapped, reinjected, emulated },
             entries_not_direct: vetoes.collect(),
@@ -179,6 +189,7 @@ mod tests {
     fn statistics(mode: Mode, counters: &[(&str, u64)]) -> Statistics {
         Statistics::from_totals(
             mode,
+            mode.is_passthrough().then_some(Provider::Shim),
             mode == Mode::Emulated,
             &counters.iter().map(|&(name, value)| (name.to_owned(), vec![value])).collect(),
         )
@@ -193,6 +204,13 @@ mod tests {
             [("io_instruction".into(), 30), ("other".into(), 70)].into()
         );
         assert_eq!((stock.exits.total, stock.pmis.emulated), (100, 7));
+    }
+
+    #[test]
+    fn json_from_before_there_was_a_provider_is_read() {
+        let mut json = serde_json::to_value(statistics(Mode::Direct, &[])).unwrap();
+        assert_eq!(json.as_object_mut().unwrap().remove("provider").unwrap(), "shim");
+        assert_eq!(serde_json::from_value::<Statistics>(json).unwrap().provider, None);
     }
 
     #[test]

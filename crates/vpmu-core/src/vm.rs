@@ -1,6 +1,6 @@
 //! Puts a plan into effect on a VM.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 
 use kvm_bindings::kvm_cpuid_entry2;
@@ -11,7 +11,8 @@ use crate::event_codes::EventCodes;
 use crate::host::LBR_FORMAT;
 use crate::vcpu::Shape;
 use crate::{
-    Error, EventFilter, HostPmu, Mode, Plan, Refusal, Scope, Statistics, VcpuPmu, abi, cpuid, pebs,
+    Error, EventFilter, HostPmu, Mode, Plan, Provider, Refusal, Scope, Statistics, VcpuPmu, abi,
+    cpuid, pebs,
 };
 
 /// A VM's PMU.
@@ -64,6 +65,19 @@ impl VmPmu {
         self.mode
     }
 
+    /// Who gives the guest the real counters, if it has them.
+    pub fn provider(&self) -> Option<Provider> {
+        self.host.provider(self.mode)
+    }
+
+    /// The cause of a failure of `KVM_CREATE_VCPU`, if it is the PMU. [`Provider::Upstream`] takes
+    /// the PMU there, and host perf may have come first since the probe.
+    pub fn explain(&self, error: &io::Error) -> Option<Error> {
+        let is_busy =
+            self.provider() == Some(Provider::Upstream) && error.kind() == ErrorKind::ResourceBusy;
+        is_busy.then_some(Error::Refused { mode: self.mode, refusal: Refusal::UpstreamIsBusy })
+    }
+
     /// Changes the mode of a VM, which may be running, and loses no count. Each vCPU follows before
     /// it next enters the guest. Asking for direct again lifts a demotion.
     ///
@@ -97,7 +111,7 @@ impl VmPmu {
     /// Takes EAX, EBX, ECX and EDX of an entry from `KVM_GET_SUPPORTED_CPUID`, and returns what the
     /// guest must see.
     pub fn adjust_cpuid(&self, leaf: u32, subleaf: u32, registers: [u32; 4]) -> [u32; 4] {
-        cpuid::adjust(self.mode, leaf, subleaf, registers)
+        cpuid::adjust(self.mode, self.provider(), leaf, subleaf, registers)
     }
 
     /// The guest gets the counters that both its CPUID and the host have.
@@ -121,19 +135,23 @@ impl VmPmu {
         Ok(shape)
     }
 
-    fn show_or_hide_lbr(&self, vcpu: &impl AsRawFd) -> std::io::Result<()> {
+    fn show_or_hide_lbr(&self, vcpu: &impl AsRawFd) -> io::Result<()> {
         let shown = abi::read_msr(vcpu, IA32_PERF_CAPABILITIES)?.unwrap_or(0);
         let wanted = shown & !LBR_FORMAT | if self.lbr { self.host.lbr_format } else { 0 };
         // KVM takes no value for a vCPU of another model, and gives that no LBR by itself.
         if wanted == shown || abi::write_msr(vcpu, IA32_PERF_CAPABILITIES, wanted)? || !self.lbr {
             return Ok(());
         }
-        Err(std::io::Error::other("its CPUID must show the host's CPU model"))
+        Err(io::Error::other("its CPUID must show the host's CPU model"))
     }
 
     /// Finishes a vCPU's PMU, and includes it in the statistics. Call it after the vCPU has its
     /// CPUID and its `IA32_MISC_ENABLE`, and before it runs. It needs Linux 5.14. Only snapshots need the result.
     pub fn add_vcpu(&mut self, vcpu: &impl AsRawFd) -> Result<VcpuPmu, Error> {
+        // KVM has then taken the PMU from the VM without a word.
+        if self.provider() == Some(Provider::Upstream) && !abi::has_local_apic(vcpu) {
+            return Err(Error::Refused { mode: self.mode, refusal: Refusal::NoIrqchip });
+        }
         let leaves = abi::read_cpuid(vcpu).map_err(Error::during("read a vCPU's CPUID"))?;
         let shape = self.shape_of(&leaves)?;
         // Every mode but emulated has hidden the debug store.
@@ -158,6 +176,6 @@ impl VmPmu {
         for file in &self.stats_files {
             file.add_to(&mut totals).map_err(Error::during("read a vCPU's statistics"))?;
         }
-        Ok(Statistics::from_totals(self.mode, self.has_been_emulated, &totals))
+        Ok(Statistics::from_totals(self.mode, self.provider(), self.has_been_emulated, &totals))
     }
 }

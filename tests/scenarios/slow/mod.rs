@@ -3,6 +3,7 @@
 mod debian;
 mod installing;
 mod life_cycle;
+mod linux_7;
 mod musl;
 mod released;
 mod rr;

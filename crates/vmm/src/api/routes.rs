@@ -76,8 +76,10 @@ fn create(vmm: &mut Vmm, body: &[u8]) -> Result<Response> {
 }
 
 fn info(vmm: &mut Vmm, _: &[u8]) -> Result<Response> {
+    let provider = vmm.booted().ok().and_then(|supervisor| supervisor.vm.kvm.pmu.provider());
     let (config, state) = vmm.info()?;
-    Ok(json!({"config": config, "state": state, "memory_actual_size": config.memory.size}).into())
+    let size = config.memory.size;
+    Ok(json!({"config": config, "state": state, "memory_actual_size": size, "pmu_provider": provider}).into())
 }
 
 fn counters(vmm: &mut Vmm, _: &[u8]) -> Result<Response> {

@@ -35,9 +35,14 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
         .write(true)
         .open("/proc/sysrq-trigger")
         .context(Skip("it needs root, for SysRq"))?;
-    let (_vm, mut vcpu) = TestVm::new(mode)?;
-    let bound_ms: u64 =
-        fs::read_to_string("/sys/module/kvm_intel/parameters/vpmu_replay_ms")?.trim().parse()?;
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    let bound_ms: u64 = match vm.host.shim {
+        Some(_) => {
+            fs::read_to_string("/sys/module/kvm_intel/parameters/vpmu_replay_ms")?.trim().parse()?
+        }
+        // Stock KVM traps every NMI.
+        None => 0,
+    };
     let mailbox = vcpu.mailbox.clone();
     vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
     mailbox.set(Field::HoldInHandler, (!matches!(op, Hold)).into());

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use vpmu_core::{HostPmu, Mode, Plan, Request, VmPmu};
+use vpmu_core::{HostPmu, Mode, Plan, Request, Vendor, VmPmu};
 
 pub use self::platform::MEMORY_SIZE;
 use self::program::{END_PORT, LEAVE_PORT, PROGRAM};
@@ -73,6 +73,7 @@ impl TestVm {
         let kvm = Kvm::new().context(Skip("cannot open /dev/kvm"))?;
         let host = HostPmu::probe(&kvm)?;
         let plan = refine(host.plan(Request::Exactly(mode))?)?;
+        ensure!(host.cpu.vendor == Vendor::Intel, Skip("its guest knows only Intel's PMU"));
         let fd = kvm.create_vm()?;
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), platform::MEMORY_SIZE)])?;
         platform::fill(&memory)?;

@@ -18,6 +18,10 @@ fn kvm_selftest_on(host: Host, name: &str, mode: Option<&str>) -> Vec<String> {
     config.copy.extend(build::kvm_selftests(&build::Kernel::build(config.linux).unwrap()).unwrap());
     config.timeout = Duration::from_secs(7200);
     let mut machine = Machine::boot(&config).unwrap();
+    if matches!(host, Upstream(_)) {
+        // KVM leaves Skylake's counter 3 to the microcode for TSX, unless transactions abort.
+        assert_eq!(run_on(&mut machine, &format!("./pmu_registers {} 1", 0x10f)).status, 0);
+    }
 
     // The tests show their guests all that KVM has, and with VMX the shim would leave them emulated.
     let parameter = mode.map(|mode| format!("vpmu_default_mode={mode}")).unwrap_or_default();

@@ -186,6 +186,7 @@ impl Launch<'_> {
             self.tools
                 .command("xorriso")
                 .current_dir(self.folder)
+                .env("SOURCE_DATE_EPOCH", FIXED_TIME)
                 .args([
                     "-no_rc",
                     "-as",

@@ -66,6 +66,11 @@ pub fn write(mut image: Image, config: &Config, kernel: &HostKernel, output: &Pa
     for folder in ["/", "/lab", RUN_FOLDER, "/usr", "/usr/bin", "/usr/lib", "/usr/lib/lab"] {
         image.add_folder(folder.as_ref(), 0o755);
     }
+    // Linux parses a hexadecimal letter and a digit in different numbers of ticks, and the times of
+    // the folders above a copied library change by themselves.
+    if config.like_hardware.is_some() {
+        image.clear_times();
+    }
 
     let mut file = BufWriter::new(File::create(output)?);
     image.write_to(&mut file)?;

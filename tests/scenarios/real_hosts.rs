@@ -71,7 +71,7 @@ fn seeded_host_has_what_a_server_has_and_replays_tick_for_tick() {
     let command = "echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) smt=$(cat /sys/devices/system/cpu/smt/active) \
                         isolated=$(grep -cw pti /proc/cpuinfo) apicv=$(grep -c Y /sys/module/kvm_intel/parameters/enable_apicv)
                    vmm --pmu-passthrough --copy branch_loop -- sh -c './branch_loop; while read -r l; do echo $l; done < /sys/devices/system/cpu/vulnerabilities/meltdown'
-                   head -c 8 /dev/urandom | od -x";
+                   head -c 8 /dev/urandom | od -x; stat -c modified=%Y branch_loop /usr/bin/perf";
     let [first, again, other] = [2, 2, 3].map(|seed| {
         let mut machine = LikeHardware(seed).boot();
         let registers = run_on(&mut machine, "./pmu_registers");
@@ -83,6 +83,7 @@ fn seeded_host_has_what_a_server_has_and_replays_tick_for_tick() {
         [1, 1, 2, 1]
     );
     assert!(first.stdout.contains("Mitigation: PTI"));
+    assert_eq!(first.figures("modified"), [0, 0]);
     assert_eq!(first.stdout, again.stdout);
     assert_ne!(first.figure("ticks"), other.figure("ticks"));
 

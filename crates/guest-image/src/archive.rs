@@ -43,6 +43,11 @@ impl Image {
         self.entries.values().map(|entry| entry.content.size().next_multiple_of(PAGE_SIZE)).sum()
     }
 
+    /// Dates all that has been added at the epoch, so that the same files give the same archive.
+    pub fn clear_times(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.modified = 0);
+    }
+
     /// Writes the archive, streaming host files through a small buffer.
     pub fn write_to(&self, mut output: impl Write) -> Result<(), Error> {
         let mut buffer = vec![0; COPY_BUFFER_SIZE];

@@ -64,7 +64,7 @@ int main(int argc, char **argv)
 	if (argc != 4 || connect(api, (struct sockaddr *)&address, sizeof(address)) || chdir("/proc") || chdir(argv[1]))
 		errx(2, "usage: cycle_vms VMM_PID ROUNDS CONFIG");
 	for (int round = 0; round < atoi(argv[2]); round++) {
-		unsigned long mapped, resident;
+		unsigned long mapped, resident, of_files;
 		FILE *memory;
 
 		put(api, "vm.create", argv[3]);
@@ -78,11 +78,11 @@ int main(int argc, char **argv)
 
 		await_sleep();
 		memory = fopen("statm", "r");
-		if (fscanf(memory, "%lu %lu", &mapped, &resident) != 2)
+		if (fscanf(memory, "%lu %lu %lu", &mapped, &resident, &of_files) != 3)
 			errx(1, "statm");
 		fclose(memory);
-		printf("descriptors=%d threads=%d mapped=%lu resident=%lu\n", count_entries("fd"),
-		       count_entries("task"), mapped, resident);
+		printf("descriptors=%d threads=%d mapped=%lu anonymous=%lu\n", count_entries("fd"),
+		       count_entries("task"), mapped, resident - of_files);
 	}
 	return 0;
 }

@@ -164,8 +164,11 @@ pub fn check_rounds<const ROUNDS: usize>() -> Outcome {
         "disks": [{"path": "/lab/run/spin", "readonly": true}],
         "pmu": {"mode": "direct"},
     });
-    let session = ExclusiveIntel
-        .succeed(&with_api("", &format!("cycle_vms $vmm {ROUNDS} '{config}' < output")));
+    // Freed blocks in malloc's caches keep their neighbours apart, so that the heap spreads for
+    // hundreds of rounds, as a leak would.
+    let uncached = "export GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0";
+    let rounds = with_api("", &format!("cycle_vms $vmm {ROUNDS} '{config}' < output"));
+    let session = ExclusiveIntel.succeed(&format!("{uncached}; {rounds}"));
     assert_eq!(session.figures("owner_in_run"), [OWNER_GUESTS; ROUNDS]);
     assert_eq!(session.figures("owner_after"), [OWNER_NONE; ROUNDS]);
     assert_eq!(session.figures("threads"), [1; ROUNDS]);

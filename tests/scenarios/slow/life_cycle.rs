@@ -6,10 +6,9 @@ use crate::life_cycle::check_rounds;
 #[ignore = "needs the lab"]
 fn hundred_rounds_leave_nothing_behind_and_hand_the_pmu_back_each_time() {
     let session = check_rounds::<100>();
-    // Malloc's caches spread the heap over some twenty more pages, nearly all in the first rounds.
-    // A leak of 400 bytes a round would exceed this bound.
-    const SETTLING_PAGES: u64 = 4;
-    for pages in ["mapped", "resident"].map(|name| session.figures(name)) {
-        assert!(pages[99] <= pages[49] + SETTLING_PAGES, "{pages:?}");
+    // A signal may come at a new depth of a stack. A leak of 130 bytes a round would exceed this bound.
+    const STACK_PAGES: u64 = 2;
+    for pages in ["mapped", "anonymous"].map(|name| session.figures(name)) {
+        assert!(pages[99] <= pages[0] + STACK_PAGES, "{pages:?}");
     }
 }

@@ -3,7 +3,7 @@
 //! `cargo xtask mutate` names several of these.
 
 use crate::harness::Host::{self, ExclusiveIntel, IceLake, Intel, IntelWithTwoCpus, Skidding};
-use crate::harness::{Outcome, UNTRUSTING_MODES, run_on, with_parameter};
+use crate::harness::{Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, run_on, with_parameter};
 
 /// Starts a guest of `stress` in the background, and waits for its first line.
 fn in_background(arguments: &str) -> String {
@@ -66,6 +66,15 @@ fn changes_of_mode_lose_no_count() {
     let report = Intel.selftest("mode_changes");
     assert_eq!(report.figures("modes"), [5; 4]);
     assert!(report.least::<4>("changes") >= 50, "not every change was made");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn pmi_that_emulation_still_owes_comes_after_a_change_of_mode() {
+    for mode in PASSTHROUGH_MODES {
+        let guest = Intel.succeed(&format!("./stress {mode} leave-emulation-late"));
+        assert_eq!(guest.figure("samples"), 1, "{mode}");
+    }
 }
 
 #[test]

@@ -155,6 +155,7 @@ fn main() -> Result<()> {
         "spin" => spin(mode),
         "change-mode" => change_mode(mode),
         "overtake-replay" => races::overtake_replay(mode),
+        "leave-emulation-late" => races::leave_emulation_late(mode),
         "hold-back" => races::hold_back(mode),
         "rearm-during-skid" => races::rearm_during_skid(mode),
         "count-kernel" => side_effects::count_kernel(mode),

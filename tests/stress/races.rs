@@ -47,3 +47,17 @@ pub fn rearm_during_skid(mode: Mode) -> Result<()> {
     println!("samples={} direct={direct}", vcpu.mailbox.get(Field::Samples));
     Ok(())
 }
+
+/// Emulation raises a PMI late by as many events as came before the counter's last write. The VM
+/// leaves it between the wrap and that PMI.
+pub fn leave_emulation_late(mode: Mode) -> Result<()> {
+    let (mut vm, mut vcpu) = TestVm::new(mode)?;
+    vm.pmu.change_mode(&vm.fd, Mode::Emulated)?;
+    vcpu.start_sampling(USER_BRANCHES, NEVER, AS_NMI)?;
+    let [] = vcpu.run(&[Branches(1000), Write(COUNTER, WRAP - 100), Branches(500)])?;
+    let before = vcpu.mailbox.get(Field::Samples);
+    vm.pmu.change_mode(&vm.fd, mode)?;
+    let [] = vcpu.run(&[Branches(5000)])?;
+    println!("before={before} samples={}", vcpu.mailbox.get(Field::Samples));
+    Ok(())
+}

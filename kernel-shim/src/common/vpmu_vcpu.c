@@ -51,6 +51,23 @@ int vpmu_pre_run(struct kvm_vcpu *vcpu)
 }
 EXPORT_SYMBOL_GPL(vpmu_pre_run);
 
+/*
+ * After a write to a running counter, its perf event overflows late by as many
+ * events as it had counted.  The counter may so have wrapped with its PMI still
+ * to come.  If perf has just raised that, the two requests are one.
+ */
+static void take_counter_from_perf(struct kvm_pmc *pmc)
+{
+	bool interrupts = pmc->perf_event && pmc->intr;
+	u64 start = pmc->counter;
+
+	kvm_pmu_release_event(pmc);
+	if (interrupts && pmc->counter < start) {
+		pmc_to_pmu(pmc)->global_status |= BIT_ULL(pmc->idx);
+		kvm_make_request(KVM_REQ_PMI, pmc->vcpu);
+	}
+}
+
 /* The counts pass through struct kvm_pmu, so a change of mode loses none. */
 static void follow_vm_mode(struct kvm_vcpu *vcpu)
 {
@@ -65,7 +82,7 @@ static void follow_vm_mode(struct kvm_vcpu *vcpu)
 
 	if (mode && !vpmu->mode) {
 		kvm_for_each_pmc(pmu, pmc, i, pmu->all_valid_pmc_idx)
-			kvm_pmu_release_event(pmc);
+			take_counter_from_perf(pmc);
 	} else if (!mode && vpmu->mode) {
 		vpmu_settle_pmi(vcpu);
 		vpmu->pmi_in_service = false;

@@ -50,7 +50,7 @@ fn guest_asks_a_name_server_on_the_hosts_loopback_interface() {
         read -r _ < /home/ada/listening"#;
     let ask = "run --net user -- nslookup -type=a host.example";
     let script = on_a_usual_host(resolve_as_systemd_does, ask);
-    let ada = Workstation.succeed(&format!("{script} && rm /etc/resolv.conf"));
+    let ada = Workstation.succeed(&format!("trap 'rm /etc/resolv.conf' EXIT; ({script})"));
     assert!(ada.stdout.contains("10.0.2.3") && ada.stdout.contains("Address: 192.0.2.7"));
 }
 

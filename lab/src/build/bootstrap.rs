@@ -68,12 +68,8 @@ pub fn debian_system(packages: &[&str]) -> Result<PathBuf> {
     let mut options = UNUSED.map(|files| format!("--dpkgopt=path-exclude={files}")).to_vec();
     options.push("--variant=essential".into());
     options.push(format!("--include=linux-image-cloud-amd64,{}", packages.join(",")));
-    let key = Key::default().text(TRIXIE.codename).text(options.concat());
     let options: Vec<_> = options.iter().map(String::as_str).collect();
-    let folder = cache::product("debian-system", &key, |folder| {
-        bootstrap(folder, TRIXIE.codename, &options, FILE).map(drop)
-    })?;
-    Ok(folder.join(FILE))
+    Ok(cached("debian-system", &options, FILE)?.join(FILE))
 }
 
 /// `root.ext2`, with systemd and no password for root, and the `vmlinuz` and `initrd.img` in it.
@@ -87,9 +83,12 @@ pub fn debian_root_disk() -> Result<Vec<PathBuf>> {
         "--customize-hook=download /vmlinuz vmlinuz",
         "--customize-hook=download /initrd.img initrd.img",
     ];
+    cache::children(&cached("debian-root", &options, "root.ext2")?)
+}
+
+fn cached(name: &str, options: &[&str], target: &str) -> Result<PathBuf> {
     let key = Key::default().text(TRIXIE.codename).text(options.concat());
-    let folder = cache::product("debian-root", &key, |folder| {
-        bootstrap(folder, TRIXIE.codename, &options, "root.ext2").map(drop)
-    })?;
-    cache::children(&folder)
+    cache::product(name, &key, |folder| {
+        bootstrap(folder, TRIXIE.codename, options, target).map(drop)
+    })
 }

@@ -18,7 +18,7 @@ pub enum At {
     Stream,
 }
 
-/// A stream of bytes that is used up from either end.
+/// A stream of bytes that is used up from the front.
 #[derive(Clone, Default)]
 pub struct Buffers<'a>(SmallVec<[VolatileSlice<'a>; USUAL_SLICES]>);
 

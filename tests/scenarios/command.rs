@@ -93,7 +93,7 @@ fn result_that_was_never_made_is_an_error_but_the_others_still_come() {
 fn interrupt_goes_to_the_program_so_that_it_can_finish_its_results() {
     let guest = Amd.succeed(
         r#"cd $(mktemp -d); /lab/run/on_terminal expect=ready signal=2 -- vmm-passthrough --copy-out result -- \
-           sh -c 'trap "echo saved=1 > result; exit 3" INT; echo ready; sleep 1000'; cat result"#,
+           sh -c 'trap "echo saved=1 > result; exit 3" INT; sh -c "echo ready; exec sleep 1000"'; cat result"#,
     );
     assert_eq!([guest.figure("status"), guest.figure("saved")], [3, 1]);
 }

@@ -140,12 +140,13 @@ fn api_starts_and_stops_profiles_of_a_guest_without_and_then_with_the_agent() {
                vmm-passthrough --api-socket api.sock --kernel /lab/run/vmlinux --initramfs /lab/run/shell.cpio --cmdline quiet < input > console & vmm=$!
                step() { echo "$2; echo done \$((0 + $1))" >&8; wait_for grep "done $1" console; }
                profile() {
-                   api PUT vm.profile-start "{\"destination_url\": \"file://$2\"}"
+                   api PUT vm.profile-start "{\"destination_url\": \"file://$1\"}"
                    api PUT vm.profile-start '{"destination_url": "file://other"}'
-                   step $1 "$3; /lab/run/split_time 100000000; sleep 0.3"; api PUT vm.profile-stop
                }
                step 1 true; api PUT vm.profile-stop; api PUT vm.profile-start '{"destination_url": "file://x", "period": 1}'
-               profile 2 blind true; profile 3 named '/lab/bin/vmm-passthrough agent & sleep 3'
+               profile blind; step 2 '/lab/run/split_time 100000000'; api PUT vm.profile-stop
+               profile named; step 3 '/lab/bin/vmm-passthrough agent & :'; wait_for grep vmm-passthrough named/guest.processes
+               step 4 '/lab/run/split_time 100000000'; wait_for grep worker1 named/guest.processes; api PUT vm.profile-stop
                api PUT vm.profile-start '{"destination_url": "file://named"}'
                vmm-passthrough report --folded blind named | grep -v '_.v.' | grep -E 'worker|;0x40|do_syscall_64'"#,
         )

@@ -18,8 +18,10 @@ mod host_kernel;
 mod machine;
 mod profile;
 mod root_image;
+mod this_machine;
 
 pub use config::{Config, MAX_CPUS, Vendor};
 pub use copy_out::{MAX_COPY_OUT_MIB, copy_out_name};
 pub use machine::{Machine, Output};
 pub use profile::Profile;
+pub use this_machine::ThisMachine;

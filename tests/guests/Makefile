@@ -7,7 +7,7 @@ KERNEL_FLAGS := -O1 -ffreestanding -nostdlib -static -fno-pie -no-pie -mgeneral-
 
 all: $(addprefix $(OUT)/,$(notdir $(basename $(wildcard *.c *.sh kernels/*.[cS] snapshots/*.gz))))
 
-$(OUT)/%: %.c ../../benches/guests/workload.h
+$(OUT)/%: %.c ../../benches/guests/workload.h filter.h
 	$(CC) -O1 -static $(WARNINGS) -I../../benches/guests -I../../kernel-shim/uapi $< -o $@
 
 $(OUT)/%: %.sh

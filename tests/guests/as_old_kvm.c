@@ -6,19 +6,9 @@
  * KVM_CAP_PMU_CAPABILITY nor KVM_CAP_XSAVE2, and refuses the calls that go with them.
  */
 #include <errno.h>
-#include <linux/filter.h>
 #include <linux/kvm.h>
-#include <linux/seccomp.h>
-#include <stddef.h>
-#include <sys/prctl.h>
 
-#include "workload.h"
-
-#define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
-#define RETURN_IF(value, action) \
-	BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, 1), BPF_STMT(BPF_RET | BPF_K, action)
-#define ALLOW_UNLESS(value) \
-	BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 1, 0), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)
+#include "filter.h"
 
 /* The headers of an old host lack these. */
 #define CAP_XSAVE2 208
@@ -40,10 +30,6 @@ int main(int argc, char **argv)
 		RETURN_IF(CAP_PMU_CAPABILITY, SECCOMP_RET_ERRNO),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
 	};
-	struct sock_fprog filter = { sizeof(rules) / sizeof(rules[0]), rules };
 
-	if (argc < 2 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
-		err(2, "it needs a command, and root");
-	execvp(argv[1], argv + 1);
-	err(127, "%s", argv[1]);
+	run_filtered((struct sock_fprog){ sizeof(rules) / sizeof(rules[0]), rules }, argc, argv);
 }

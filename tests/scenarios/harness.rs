@@ -1,10 +1,10 @@
 //! Runs scenarios on lab machines, booting as few as it can.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use lab::build::Series;
-use lab::{Config, Machine, Output, Vendor, build};
+use lab::{Config, Machine, Output, ThisMachine, Vendor, build};
 use serde_json::Value;
 
 /// A kind of host. Scenarios share hosts, so each must leave its own as it found it.
@@ -120,21 +120,10 @@ impl Host {
         outcome
     }
 
-    /// Runs a command that must fail with one message, which has these words in its cause and in
-    /// its next step.
+    /// Runs a command that must end in a [refusal](Outcome::refusal).
     #[track_caller]
     pub fn refuse(self, command: &str, cause: &str, next_step: &str) -> Outcome {
-        let outcome = self.run(command);
-        assert_ne!(outcome.status, 0);
-        let [error, remedy] = outcome.stderr.lines().collect::<Vec<_>>()[..] else {
-            panic!("not one message of two lines")
-        };
-        assert!(error.starts_with("error: ") && error.contains(cause), "no {cause:?} in the cause");
-        assert!(
-            remedy.starts_with("  try: ") && remedy.contains(next_step),
-            "no {next_step:?} in the next step"
-        );
-        outcome
+        self.run(command).refusal(cause, next_step)
     }
 }
 
@@ -144,9 +133,23 @@ pub fn run_on(machine: &mut Machine, command: &str) -> Outcome {
     let output = machine
         .output(&format!("{prelude}{command}"))
         .unwrap_or_else(|error| panic!("`{command}`: {error:#}"));
-    // The test runner shows this only if the scenario fails.
-    println!("$ {command}\n{}{}[status {}]", output.stdout, output.stderr, output.status);
-    Outcome(output)
+    Outcome::of(command, output)
+}
+
+/// Runs a shell command directly on this machine, with neither KVM nor perf events, in a new folder
+/// that has the guests' programs. `vmm`, `run` and `count` there are the VMM, and its `run` and `stat`.
+#[track_caller]
+pub fn without_kvm(command: &str) -> Outcome {
+    static PREPARED: Once = Once::new();
+    PREPARED.call_once(|| ThisMachine::prepare().unwrap());
+    let files = [build::guest_programs().unwrap(), vec![build::busybox().unwrap()]].concat();
+    let script = format!(
+        r#"alias vmm='as_in_container vmm-passthrough --kernel "$KERNEL"'
+           alias run='as_in_container vmm-passthrough run --kernel "$KERNEL" --memory size=512M'
+           alias count='as_in_container vmm-passthrough stat --kernel "$KERNEL" --memory size=256M'
+           {command}"#
+    );
+    Outcome::of(command, ThisMachine::with_files(&files).unwrap().output(&script).unwrap())
 }
 
 /// Shell commands that give one of the shim's parameters a value until the scenario's shell ends.
@@ -211,6 +214,27 @@ impl std::ops::Deref for Outcome {
 }
 
 impl Outcome {
+    fn of(command: &str, output: Output) -> Self {
+        // The test runner shows this only if the scenario fails.
+        println!("$ {command}\n{}{}[status {}]", output.stdout, output.stderr, output.status);
+        Self(output)
+    }
+
+    /// Requires a failure with one message, which has these words in its cause and in its next step.
+    #[track_caller]
+    pub fn refusal(self, cause: &str, next_step: &str) -> Self {
+        assert_ne!(self.status, 0);
+        let [error, remedy] = self.stderr.lines().collect::<Vec<_>>()[..] else {
+            panic!("not one message of two lines")
+        };
+        assert!(error.starts_with("error: ") && error.contains(cause), "no {cause:?} in the cause");
+        assert!(
+            remedy.starts_with("  try: ") && remedy.contains(next_step),
+            "no {next_step:?} in the next step"
+        );
+        self
+    }
+
     /// Every value printed as `name=value`.
     pub fn figures(&self, name: &str) -> Vec<u64> {
         let values = self

@@ -36,4 +36,5 @@ mod sharing;
 mod slow;
 mod snapshots;
 mod stat;
+mod translation;
 mod unmodified;

@@ -43,9 +43,13 @@ impl LabHost {
     }
 
     fn system(self) -> Result<Option<PathBuf>> {
-        let packages = ["busybox-static", "qemu-system-x86", "virtiofsd", "virtme-ng"];
-        (self == Self::WithVirtmeNg).then(|| build::debian_system(&packages)).transpose()
+        (self == Self::WithVirtmeNg).then(system_with_virtme_ng).transpose()
     }
+}
+
+/// A Debian system for the script `in_system`.
+pub fn system_with_virtme_ng() -> Result<PathBuf> {
+    build::debian_system(&["busybox-static", "qemu-system-x86", "virtiofsd", "virtme-ng"])
 }
 
 /// A shell command for the host, in a folder with the workloads.
@@ -203,6 +207,26 @@ pub fn figure(output: &str, name: &str) -> Result<f64> {
     let value =
         output.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
     Ok(value.with_context(|| format!("no {name} in {output:?}"))?.parse()?)
+}
+
+/// Each function of `call_tree`, and the percentage of the time that it takes itself.
+pub const CALL_TREE: [(&str, f64); 6] =
+    [("a", 20.0), ("aa", 10.0), ("b", 10.0), ("bb", 20.0), ("bbb", 10.0), ("c", 30.0)];
+
+/// In percentage points, given a function's share as a percentage.
+pub fn worst_share_error(share: impl Fn(&str) -> f64) -> f64 {
+    CALL_TREE.iter().map(|(function, truth)| (share(function) - truth).abs()).fold(0.0, f64::max)
+}
+
+/// A function's share in a report whose lines begin with one, such as `30.01%`, and end with a name.
+pub fn share_in(report: &str, function: &str) -> f64 {
+    let is_its =
+        |line: &&str| line.trim_end_matches([' ', '-']).rsplit(' ').next() == Some(function);
+    let mut shares = report
+        .lines()
+        .filter(is_its)
+        .filter_map(|line| line.split_once('%')?.0.trim().parse().ok());
+    shares.next().unwrap_or(0.0)
 }
 
 impl Site {

@@ -1,16 +1,17 @@
-//! `cargo xtask demo`: perf in a guest with passthrough, beside the bare host and stock KVM.
+//! `cargo xtask demo`: perf in a translated guest, and then in one with passthrough, beside the bare host and stock KVM.
 
 use std::thread;
 
-use anyhow::{Context, Result};
-use lab::Vendor;
-use lab::build::{self, HostPrograms, PREBUILT_ARGUMENTS, Software, Step};
+use anyhow::{Context, Result, ensure};
+use lab::build::{self, HostPrograms, PREBUILT_ARGUMENTS, Step};
+use lab::{ThisMachine, Vendor};
 
-use crate::comparison::{HostCommand, Runner, Site, figure, print_table};
+use crate::comparison::{
+    HostCommand, Runner, Site, figure, print_table, share_in, worst_share_error,
+};
 
-/// Each function of `call_tree`, and the percentage of the time that it takes itself.
-const TRUE_SHARES: [(&str, f64); 6] =
-    [("a", 20.0), ("aa", 10.0), ("b", 10.0), ("bb", 20.0), ("bbb", 10.0), ("c", 30.0)];
+const RECORDED: &str =
+    "perf record and perf report, in that guest (the truth is 30, 20, 20, 10, 10, 10):";
 
 /// What `branch_loop` found: 100,000 user branches, sampled every 100.
 struct Sampling {
@@ -82,17 +83,9 @@ impl Column {
                 - 1.0))
     }
 
-    /// In percentage points. The report's lines read `30.01%  [.] c`.
     fn worst_share_error(&self) -> Result<f64> {
-        let report = self.section("report")?;
-        let share = |function: &str| {
-            let line = report.lines().find(|line| line.split_whitespace().nth(2) == Some(function));
-            line.and_then(|line| line.split_once('%')?.0.trim().parse::<f64>().ok()).unwrap_or(0.0)
-        };
-        Ok(TRUE_SHARES
-            .iter()
-            .map(|(function, truth)| (share(function) - truth).abs())
-            .fold(0.0, f64::max))
+        self.section("report")
+            .map(|report| worst_share_error(|function| share_in(report, function)))
     }
 }
 
@@ -115,15 +108,42 @@ fn both<A: Send, B>(
     })
 }
 
-/// The VMM compiles while the rest is fetched and built.
-fn prepare_lab() -> Result<()> {
+/// The part that needs nothing of this machine, and no lab.
+fn without_kvm() -> Result<()> {
     // This is first, so that a machine without a mirror hears of it before any long build.
-    Software::Perf.overlay()?;
-    both(
-        || HostPrograms::build().and_then(|_| Vendor::Intel.prepare()),
-        || build::prebuilt_host(false).and_then(|_| build::offer_kernel_to_vmm()),
-    )
-    .map(drop)
+    build::busybox()?;
+    let fetch = || ThisMachine::prepare().and_then(|()| build::workloads());
+    let (_, workloads) = both(HostPrograms::build, fetch)?;
+
+    let step = Step::begin("Profiling: a guest without KVM");
+    let run = "vmm-passthrough run --hypervisor qemu --kernel \"$KERNEL\"";
+    let output = ThisMachine::with_files(&workloads)?.output(&format!(
+        "{run} -- ./profile_call_tree 20000000 99991 && {run} --profile one -- ./call_tree > /dev/null &&
+         echo == one && vmm-passthrough report one --top 8 | sed -n '/^Layers/,/^$/p; /^Functions/,/^$/p'"
+    ))?;
+    ensure!(
+        output.status == 0,
+        "the guest without KVM failed:\n{}{}",
+        output.stdout,
+        output.stderr
+    );
+    step.finish();
+
+    let guest = Column { name: "software", output: output.stdout };
+    print_section(
+        "perf stat, in a guest on this machine with no KVM and no PMU:",
+        guest.section("stat")?,
+    );
+    print_section(RECORDED, guest.section("report")?);
+    print_section("--profile of the same program, from the host:", guest.section("one")?);
+    println!(
+        "\nTranslated by QEMU: these are not hardware figures, and a cycle is one instruction.\n"
+    );
+    Ok(())
+}
+
+fn prepare_lab() -> Result<()> {
+    both(|| Vendor::Intel.prepare(), || build::prebuilt_host(false)).map(drop)
 }
 
 fn measure_all(site: Site) -> Result<[Column; 3]> {
@@ -143,15 +163,13 @@ fn measure_all(site: Site) -> Result<[Column; 3]> {
 }
 
 pub fn run() -> Result<()> {
+    without_kvm()?;
     let site = Site::choose()?;
     let columns = measure_all(site)?;
     let [bare, _, passthrough] = &columns;
 
     print_section("perf stat, in a guest with --pmu-passthrough:", passthrough.section("stat")?);
-    print_section(
-        "perf record and perf report, in that guest (the truth is 30, 20, 20, 10, 10, 10):",
-        passthrough.section("report")?,
-    );
+    print_section(RECORDED, passthrough.section("report")?);
 
     let bare_ticks = bare.sampling()?.ticks;
     let row = |label: &str, cell: &dyn Fn(&Column) -> Result<String>| {

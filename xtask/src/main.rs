@@ -20,7 +20,7 @@ const FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, tests and demonstrates vmm-passthrough")]
 enum Task {
-    /// Profile a program in a guest, and compare with the bare host and stock KVM
+    /// Profile a program in a guest without KVM, and then with passthrough beside stock KVM
     Demo,
     /// Run the unit tests and the lab scenarios
     Test(test::Args),

@@ -4,10 +4,10 @@ use std::env;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use lab::Vendor;
 use lab::build::{
     self, Kernel, Series, Software, Toolchain, capture, cargo, cargo_for_embedding_example,
 };
+use lab::{ThisMachine, Vendor};
 
 use crate::generate;
 
@@ -96,6 +96,7 @@ pub fn run(args: &Args) -> Result<()> {
     build::profiled_programs()?;
     build::pprof()?;
     build::Programs::build()?;
+    ThisMachine::prepare()?;
     for vendor in [Vendor::Intel, Vendor::Amd] {
         vendor.prepare()?;
     }

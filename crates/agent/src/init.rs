@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::{fs, io, process};
 
 use nix::sys::termios;
+use nix::time::{ClockId, clock_settime};
 
 use crate::counter::Counters;
 use crate::describer::Background;
@@ -13,7 +14,7 @@ use crate::protocol::{AGENT_PATH, JOB_PATH, Job, Reply, Request};
 use crate::random::reseed;
 use crate::relay::Running;
 use crate::results::send_tree;
-use crate::setup::{furnish, mount_filesystems};
+use crate::setup::{apply_settings, furnish, mount_filesystems};
 use crate::shortages::shortages;
 use crate::{host_root, kernel_symbols, network};
 
@@ -54,14 +55,19 @@ fn do_job(link: &mut Link) -> io::Result<u8> {
     {
         link.call(&Request::Notice(&format!("the guest's {interface} was not set up: {error}")))?;
     }
-    let mut describer = Background::default();
+    let (mut describer, mut perf_limits) = (Background::default(), &job.perf_limits[..]);
     loop {
         match link.call(&Request::Poll { wants_input: false })? {
             Reply::Describe => describer.catch_up()?,
             Reply::Reseed(seed) => reseed(link, seed)?,
+            Reply::Translated(time) => {
+                clock_settime(ClockId::CLOCK_REALTIME, time.into())?;
+                perf_limits = &[];
+            }
             _ => break,
         }
     }
+    apply_settings(perf_limits);
     let readers = job.in_place.as_ref().map(|_| kernel_symbols::Readers::watch());
     let counters = job.counts.then(Counters::open).transpose()?;
     let status = Running::start(&job)?.relay_until_exit(link, &mut describer)?;

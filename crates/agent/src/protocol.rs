@@ -10,11 +10,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use guest_processes::Update;
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 pub const PORT: u16 = 0x61c;
 pub const PAGE_SIZE: usize = 4096;
 /// The most bytes of data that one message carries. The rest of the page is for its framing.
@@ -48,6 +49,8 @@ pub struct Job {
     pub terminal: Option<Terminal>,
     /// Files in `/proc/sys`, and what to write to them, in order.
     pub settings: Vec<(String, String)>,
+    /// The same for the host's limits on sampling, which do not suit a guest on a translator.
+    pub perf_limits: Vec<(String, String)>,
     /// Files and their contents, for a guest whose initramfs lacks them.
     pub default_files: Vec<(String, Vec<u8>)>,
     /// The interface that is on passt.
@@ -218,4 +221,6 @@ pub enum Reply {
     /// The guest has been restored, and must mix this into its random numbers.
     Reseed([u8; 32]),
     Resize(WindowSize),
+    /// The guest runs on a translator, and should set its clock to this time since 1970.
+    Translated(Duration),
 }

@@ -34,11 +34,15 @@ pub fn mount_filesystems() -> io::Result<()> {
     Ok(())
 }
 
-/// A program that needs what fails here will say so itself.
-pub fn furnish(job: &Job) {
-    for (path, value) in &job.settings {
+pub fn apply_settings(settings: &[(String, String)]) {
+    for (path, value) in settings {
         let _ = fs::write(path, value);
     }
+}
+
+/// A program that needs what fails here will say so itself.
+pub fn furnish(job: &Job) {
+    apply_settings(&job.settings);
     // The host's files lack nothing, and are not the agent's to add to.
     if job.in_place.is_some() {
         return;

@@ -17,5 +17,5 @@ pub use self::config::{Delegation, Energy, Profile, Tracer};
 pub use self::energy::{Meter, joules};
 pub use self::perf_command::{is_perf_record, wants_branch_records};
 pub use self::pinned::pinned_counters;
-pub use self::profile::{Profiler, read_msr};
-pub use self::target::{Target, VcpuObserver};
+pub use self::profile::{Profiler, TranslatedSampler, read_msr};
+pub use self::target::{Target, TranslatedTarget, VcpuObserver};

@@ -23,6 +23,19 @@ pub struct Target<'a> {
     pub kernel: Option<&'a Path>,
 }
 
+/// A VM that QEMU runs.
+pub struct TranslatedTarget<'a> {
+    pub memory: &'a GuestMemoryMmap,
+    pub agent: &'a Arc<AgentPort>,
+    /// The ID of QEMU's process.
+    pub qemu: u32,
+    pub vcpus: u32,
+    pub vmm_threads: Vec<(String, Pid)>,
+    pub tsc_khz: u32,
+    pub pmu_mode: Mode,
+    pub kernel: Option<&'a Path>,
+}
+
 /// The vCPU loop calls this on the vCPU's own thread.
 pub trait VcpuObserver: Send {
     fn before_entry(&mut self, vcpu: &mut VcpuFd);

@@ -22,13 +22,14 @@ const MAGIC: [u8; 8] = *b"VMMPTPRF";
 const VERSION: u32 = 1;
 const MAX_RECORD: u32 = 1 << 20;
 
-/// From the top of the machine down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Layer {
     GuestUser,
     GuestKernel,
     HostKernel,
     Vmm,
+    /// QEMU's own code, as against the code that it has made of the guest's.
+    Translator,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +37,8 @@ pub enum Source {
     #[default]
     Timer,
     Pmu,
+    /// A timer in QEMU. The profile has [`Stretch`]es in the place of [`Sample`]s.
+    Translator,
 }
 
 /// The first record.
@@ -53,6 +56,7 @@ pub struct Setting {
     pub has_hosts_files: bool,
     pub guest_kernel: Option<String>,
     pub threads: Vec<String>,
+    /// Under translation these are QEMU's.
     pub vmm_mappings: Vec<Mapping>,
     /// One in so many VM exits is recorded.
     pub exit_period: u64,
@@ -89,6 +93,28 @@ pub struct Sample {
     pub guest: Option<GuestStack>,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Code {
+    Translated,
+    /// QEMU's own, with the address if it is known.
+    Translator(Option<u64>),
+    Vmm,
+}
+
+/// Some of a thread's CPU time under translation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stretch {
+    /// When it ended.
+    pub time: u64,
+    /// An index of [`Setting::threads`].
+    pub thread: u32,
+    pub nanoseconds: u64,
+    pub code: Code,
+    /// That code had called the host's kernel.
+    pub in_kernel: bool,
+    pub guest: Option<GuestStack>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
     Setting(Box<Setting>),
@@ -107,6 +133,7 @@ pub enum Record {
     SyscallEntry(u64),
     Note(String),
     End,
+    Stretch(Stretch),
 }
 
 /// A profile shows where both kernels lie, so only its owner may read it.

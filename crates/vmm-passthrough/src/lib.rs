@@ -19,5 +19,7 @@
 
 pub use agent::{describe_this_guest, joules_of_this_guest, serve_as_guest_init};
 pub use observe::{Delegation, Energy, Profile, Tracer};
-pub use vmm::{Command, Config, Diagnosis, Disk, Ending, Net, Restore, Seccomp, Serial, run};
+pub use vmm::{
+    Command, Config, Diagnosis, Disk, Ending, Hypervisor, Net, Restore, Seccomp, Serial, run,
+};
 pub use vmm_error::Error;

@@ -1,4 +1,4 @@
-//! Makes a VM's devices, connects them to KVM, and runs a thread for each virtio device.
+//! Makes a VM's devices, connects them to its hypervisor, and runs a thread for each virtio device.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -13,22 +13,32 @@ use devices::legacy::power::Power;
 use devices::legacy::test_ports::TestPorts;
 use devices::legacy::uart::ComPort;
 use devices::virtio::{MmioDevice, MmioDeviceState};
-use devices::{Bus, ExitEvent, ExitReason, Sink, lock};
-use kvm_ioctls::{IoEventAddress, NoDatamatch};
+use devices::{Bus, ExitEvent, ExitReason, Interrupt, Sink, lock};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use vm_allocator::{AddressAllocator, AllocPolicy, IdAllocator};
 use vm_device::bus::{MmioAddress, MmioRange};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vmm_error::{Context, Error, Kind, Remedy, Result};
+use vmm_sys_util::eventfd::EventFd;
 use vpmu_core::Scope;
 
 use crate::boot::acpi::Resources;
 use crate::boot::layout;
 use crate::config::{Config, Serial, VmConfig};
-use crate::kvm::KvmVm;
 use crate::seccomp::{Filter, Role};
 use crate::{threads, virtio_devices};
+
+/// What a hypervisor gives the devices.
+pub trait Board {
+    fn memory(&self) -> &GuestMemoryMmap;
+
+    /// A line to this pin of the I/O APIC.
+    fn interrupt(&mut self, irq: u32) -> Result<Interrupt>;
+
+    /// Has a write to the address signal the event, and not reach the bus.
+    fn add_doorbell(&mut self, address: u64, event: &EventFd) -> io::Result<()>;
+}
 
 /// Dropping this stops the devices' threads.
 pub struct DeviceManager {
@@ -75,7 +85,7 @@ impl DeviceManager {
     /// The virtio devices begin paused.
     pub fn new(
         config: &VmConfig,
-        vm: &KvmVm,
+        vm: &mut dyn Board,
         exit: &Arc<ExitEvent>,
         options: &Config,
         notify: &mut dyn FnMut(&str),
@@ -89,21 +99,19 @@ impl DeviceManager {
         let mut irqs = IdAllocator::new(*layout::VIRTIO_IRQS.start(), *layout::VIRTIO_IRQS.end())
             .expect("the range is not empty");
         let (mut virtio, mut roles) = (Vec::new(), Vec::new());
-        for (id, (device, role)) in virtio_devices::open(config, &vm.memory, exit, notify)? {
+        for (id, (device, role)) in virtio_devices::open(config, vm.memory(), exit, notify)? {
             let action = format!("connect {id}");
             let allocated =
                 addresses.allocate(MmioDevice::SIZE, MmioDevice::SIZE, AllocPolicy::FirstMatch);
             let (address, irq) =
                 (allocated.cannot(&action)?.start(), irqs.allocate_id().cannot(&action)?);
             let device =
-                Arc::new(MmioDevice::new(id, device, vm.memory.clone(), vm.interrupt(irq)?)?);
+                Arc::new(MmioDevice::new(id, device, vm.memory().clone(), vm.interrupt(irq)?)?);
             // In domain scope only the vCPU's own thread counts for the guest, so that one serves.
             // A file system needs calls that no vCPU's thread may make.
             if config.pmu.scope != Scope::Domain || !matches!(role, Role::Device) {
                 let (offset, event) = device.doorbell();
-                vm.fd
-                    .register_ioevent(event, &IoEventAddress::Mmio(address + offset), NoDatamatch)
-                    .cannot(&action)?;
+                vm.add_doorbell(address + offset, event).cannot(&action)?;
             }
             let range = MmioRange::new(MmioAddress(address), MmioDevice::SIZE).cannot(&action)?;
             bus.add_mmio(range, device.clone())?;
@@ -133,7 +141,7 @@ impl DeviceManager {
             bus.add_ports(ComPort::DOORBELL.ports(), command.insert(Arc::new(relay)).clone())?;
             resources.com_ports.push(ComPort::DOORBELL);
         }
-        let agent = Arc::new(AgentPort::new(vm.memory.clone(), command));
+        let agent = Arc::new(AgentPort::new(vm.memory().clone(), command));
         bus.add_ports(AgentPort::PORTS, agent.clone())?;
         for port in Power::PORTS {
             bus.add_ports(port..port + 1, Arc::new(Power(exit.clone())))?;

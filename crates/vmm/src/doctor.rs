@@ -8,6 +8,7 @@ use serde::Serialize;
 use vpmu_core::{Cpu, HostPmu, Mode, Owner, Shim, Upstream};
 
 use crate::kvm::open_kvm;
+use crate::qemu::Qemu;
 use vmm_error::{Error, Result, printable};
 
 const FORMAT_VERSION: u32 = 1;
@@ -19,6 +20,7 @@ pub struct Diagnosis {
     format_version: u32,
     cpu: Cpu,
     kvm: Availability,
+    qemu: Translator,
     shim: Option<Shim>,
     /// Unknown if KVM cannot be opened.
     upstream_pmu: Option<Upstream>,
@@ -32,6 +34,14 @@ struct Availability {
     available: bool,
     reason: Option<String>,
     fix: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+struct Translator {
+    #[serde(flatten)]
+    availability: Availability,
+    path: Option<String>,
+    version: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -54,6 +64,10 @@ impl Availability {
         Self { available: false, reason: Some(reason.to_string()), fix }
     }
 
+    fn after(error: &Error) -> Self {
+        Self::no(error, error.remedy().map(str::to_owned))
+    }
+
     fn of_mode(host: &HostPmu, mode: Mode) -> Self {
         host.refusal(mode)
             .map_or(Self::YES, |refusal| Self::no(refusal, Some(refusal.remedy(mode))))
@@ -64,10 +78,13 @@ impl Diagnosis {
     /// Examines the host, and changes nothing.
     pub fn of_this_host() -> Self {
         let host: Result<HostPmu> = open_kvm().and_then(|kvm| Ok(HostPmu::probe(&kvm)?));
-        let without_kvm =
-            |error: &Error| Availability::no(error, error.remedy().map(str::to_owned));
-        let availability =
-            |mode| host.as_ref().map_or_else(without_kvm, |host| Availability::of_mode(host, mode));
+        let qemu = Qemu::find();
+        let of_qemu = qemu.as_ref().map_or_else(Availability::after, |_| Availability::YES);
+        let availability = |mode| match &host {
+            Ok(host) => Availability::of_mode(host, mode),
+            Err(_) if mode == Mode::Off && qemu.is_ok() => Availability::YES,
+            Err(error) => Availability::after(error),
+        };
         let kind = host.as_ref().map_or(Owner::Unknown, |host| host.owner);
         let processes = match kind {
             Owner::Nobody => Vec::new(),
@@ -80,8 +97,17 @@ impl Diagnosis {
         Self {
             format_version: FORMAT_VERSION,
             cpu: Cpu::probe(),
-            kvm: host.as_ref().map_or_else(without_kvm, |_| Availability::YES),
-            modes: Mode::ALL.iter().map(|&mode| (mode.name(), availability(mode))).collect(),
+            kvm: host.as_ref().map_or_else(Availability::after, |_| Availability::YES),
+            modes: Mode::ALL
+                .iter()
+                .map(|&mode| (mode.name(), availability(mode)))
+                .chain([(Mode::Software.name(), of_qemu.clone())])
+                .collect(),
+            qemu: Translator {
+                availability: of_qemu,
+                path: qemu.as_ref().ok().map(|qemu| qemu.path.to_string_lossy().into()),
+                version: qemu.ok().map(|qemu| qemu.version),
+            },
             upstream_pmu: host.as_ref().ok().map(|host| host.upstream),
             lbr: host.as_ref().is_ok_and(HostPmu::has_lbr),
             pmu_holder: Holder { kind, processes },
@@ -149,7 +175,11 @@ impl fmt::Display for Diagnosis {
             )?,
         }
         writeln!(out, "KVM         {}", self.kvm)?;
-        writeln!(out, "Guest LBR   {}", if self.lbr { "available" } else { "not available" })?;
+        write!(out, "QEMU        {}", self.qemu.availability)?;
+        if let Some((version, path)) = self.qemu.version.as_ref().zip(self.qemu.path.as_ref()) {
+            write!(out, ": version {version}, at {}", printable(path))?;
+        }
+        writeln!(out, "\nGuest LBR   {}", if self.lbr { "available" } else { "not available" })?;
         match &self.shim {
             Some(shim) => writeln!(out, "Shim        loaded, ABI version {}", shim.abi_version)?,
             None => writeln!(out, "Shim        not loaded")?,
@@ -160,8 +190,13 @@ impl fmt::Display for Diagnosis {
             _ => {}
         }
         writeln!(out, "PMU holder  {}\n\nModes", self.pmu_holder)?;
-        Mode::ALL
-            .iter()
-            .try_for_each(|mode| writeln!(out, "  {mode:10}{}", self.modes[mode.name()]))
+        for mode in Mode::ALL {
+            writeln!(out, "  {mode:10}{}", self.modes[mode.name()])?;
+        }
+        let verdict = match self.qemu.availability.available {
+            true => "available, on QEMU: its counts are not hardware figures",
+            false => "not available: it needs QEMU, as above",
+        };
+        writeln!(out, "  {:10}{verdict}", Mode::Software)
     }
 }

@@ -7,15 +7,18 @@ use devices::Interrupt;
 use kvm_bindings::{
     CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_userspace_memory_region,
 };
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_error::{Context, Remedy, Result};
+use vmm_sys_util::eventfd::EventFd;
 use vpmu_core::{Cr3Tracer, HostPmu, Plan, VmPmu};
 use x86::msr::{IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE};
 
+use crate::boot::entry::MTRRS_ENABLED_AS_WRITE_BACK;
 use crate::boot::layout;
 use crate::config::VmConfig;
+use crate::device_manager::Board;
 use crate::vcpu::Vcpu;
 use crate::xsave::{self, XsaveSize};
 
@@ -39,14 +42,31 @@ pub struct Host {
     pub cr3_tracer: Option<Cr3Tracer>,
 }
 
-impl Host {
-    pub fn open(config: &VmConfig) -> Result<Self> {
+/// A KVM that can be used.
+pub struct Probe {
+    kvm: Kvm,
+    cpuid: CpuId,
+    pmu: HostPmu,
+}
+
+impl Probe {
+    pub fn open() -> Result<Self> {
         let kvm = open_kvm()?;
         // KVM lists AMX's state in CPUID only once the process may give it to guests.
         xsave::request_amx();
         let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).cannot("read KVM's CPUID")?;
-        let (pmu, cr3_tracer) = (HostPmu::probe(&kvm)?, Cr3Tracer::probe(&kvm));
-        Ok(Self { plan: config.pmu.plan(&pmu)?, kvm, cpuid, pmu, cr3_tracer })
+        Ok(Self { pmu: HostPmu::probe(&kvm)?, kvm, cpuid })
+    }
+
+    pub fn plan(self, config: &VmConfig) -> Result<Host> {
+        let Self { kvm, cpuid, pmu } = self;
+        Ok(Host {
+            plan: config.pmu.plan(&pmu)?,
+            cr3_tracer: Cr3Tracer::probe(&kvm),
+            kvm,
+            cpuid,
+            pmu,
+        })
     }
 }
 
@@ -80,12 +100,6 @@ impl KvmVm {
         Ok(Self { host, pmu, tsc_khz: 0, fd, memory })
     }
 
-    pub fn interrupt(&self, irq: u32) -> Result<Interrupt> {
-        let interrupt = Interrupt::new()?;
-        self.fd.register_irqfd(interrupt.event(), irq).cannot(format_args!("connect IRQ {irq}"))?;
-        Ok(interrupt)
-    }
-
     /// The vCPU begins paused.
     pub fn create_vcpu(&mut self, index: u32, leaves: &CpuId) -> Result<Vcpu> {
         let created = self.fd.create_vcpu(index.into()).map_err(std::io::Error::from);
@@ -100,6 +114,22 @@ impl KvmVm {
         set_firmware_msrs(&fd).cannot("set the guest's MSRs")?;
         let (pmu, xsave) = (self.pmu.add_vcpu(&fd)?, XsaveSize::of(&self.fd));
         Ok(Vcpu { index, fd, pmu, xsave, paused: true, observer: None })
+    }
+}
+
+impl Board for KvmVm {
+    fn memory(&self) -> &GuestMemoryMmap {
+        &self.memory
+    }
+
+    fn interrupt(&mut self, irq: u32) -> Result<Interrupt> {
+        let interrupt = Interrupt::new()?;
+        self.fd.register_irqfd(interrupt.event(), irq).cannot(format_args!("connect IRQ {irq}"))?;
+        Ok(interrupt)
+    }
+
+    fn add_doorbell(&mut self, address: u64, event: &EventFd) -> std::io::Result<()> {
+        Ok(self.fd.register_ioevent(event, &IoEventAddress::Mmio(address), NoDatamatch)?)
     }
 }
 
@@ -136,7 +166,6 @@ fn map_memory(vm: &VmFd, size: u64, is_shared: bool) -> Result<GuestMemoryMmap> 
 /// What a BIOS would have turned on: fast string instructions, and write-back caching.
 fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), kvm_ioctls::Error> {
     const FAST_STRINGS: u64 = 1 << 0;
-    const MTRRS_ENABLED_AS_WRITE_BACK: u64 = 1 << 11 | 6;
 
     let entries = [IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE]
         .map(|index| kvm_msr_entry { index, ..Default::default() });

@@ -10,10 +10,12 @@ mod device_manager;
 mod doctor;
 mod ending;
 mod event_loop;
+mod hypervisor;
 mod input;
 mod kvm;
 mod lifecycle;
 mod observers;
+mod qemu;
 mod run;
 mod seccomp;
 mod signals;
@@ -30,8 +32,8 @@ mod watchdog;
 mod xsave;
 
 pub use self::config::{
-    Command, Config, Disk, Forward, Fs, InPlace, MacAddress, Measurement, Net, Restore, Seccomp,
-    Serial,
+    Command, Config, Disk, Forward, Fs, Hypervisor, InPlace, MacAddress, Measurement, Net, Restore,
+    Seccomp, Serial,
 };
 pub use self::doctor::Diagnosis;
 pub use self::ending::Ending;

@@ -178,7 +178,7 @@ impl<'a> Vmm<'a> {
             profiler.notice.as_deref().map(&mut self.notify);
             self.pending_profile = None;
         }
-        info!("the VM is loaded, with the PMU mode {}", supervisor.vm.kvm.pmu.mode());
+        info!("the VM is loaded, with the PMU mode {}", supervisor.vm.pmu_mode());
         self.supervisor = Some(supervisor);
         Ok(())
     }

@@ -1,12 +1,14 @@
 //! Attaches a profile and an energy meter to a VM, and keeps their needs of the PMU from clashing.
 
+use std::path::Path;
 use std::sync::Mutex;
 
 use devices::lock;
-use observe::{Energy, Meter, Profile, Profiler, Target, Tracer, VcpuObserver};
+use observe::{Energy, Meter, Profile, Profiler, Target, Tracer, TranslatedTarget, VcpuObserver};
 use vmm_error::{Error, Kind, Remedy, Result};
 use vpmu_core::Mode;
 
+use crate::qemu::QemuVm;
 use crate::vm::Vm;
 
 #[derive(Default)]
@@ -21,24 +23,42 @@ fn conflict(cause: &str, remedy: &str) -> Error {
     Error::new(cause).try_this(remedy).with_kind(Kind::Conflict)
 }
 
-fn target(vm: &Vm) -> Target<'_> {
-    Target {
-        memory: &vm.kvm.memory,
+fn kernel_of(vm: &Vm) -> Option<&Path> {
+    vm.config().payload.kernel.as_ref().map(|kernel| kernel.0.as_path())
+}
+
+fn target(vm: &Vm) -> Result<Target<'_>> {
+    let kvm = vm.kvm()?;
+    Ok(Target {
+        memory: vm.memory(),
         agent: &vm.devices.agent,
-        vcpu_threads: vm.vcpus.ids().collect(),
+        vcpu_threads: vm.vcpu_threads(),
         device_threads: vm.devices.threads().collect(),
-        tsc_khz: vm.kvm.tsc_khz,
-        host_pmu: &vm.kvm.host.pmu,
-        pmu_mode: vm.kvm.pmu.mode(),
+        tsc_khz: kvm.tsc_khz,
+        host_pmu: &kvm.host.pmu,
+        pmu_mode: vm.pmu_mode(),
         pmu_scope: vm.config().pmu.scope,
-        kernel: vm.config().payload.kernel.as_ref().map(|kernel| kernel.0.as_path()),
+        kernel: kernel_of(vm),
+    })
+}
+
+fn translated_target<'a>(vm: &'a Vm, qemu: &QemuVm) -> TranslatedTarget<'a> {
+    TranslatedTarget {
+        memory: vm.memory(),
+        agent: &vm.devices.agent,
+        qemu: qemu.process_id(),
+        vcpus: vm.config().cpus.boot_vcpus,
+        vmm_threads: qemu.threads().chain(vm.devices.threads()).collect(),
+        tsc_khz: qemu.tsc_khz,
+        pmu_mode: qemu.pmu_mode,
+        kernel: kernel_of(vm),
     }
 }
 
 /// Gives each vCPU the observer with its index, or none.
 fn set_vcpu_observers(vm: &Vm, observers: Vec<Box<dyn VcpuObserver>>) -> Result<()> {
     let observers = Mutex::new(Vec::from_iter(observers.into_iter().map(Some)));
-    vm.vcpus.each(move |vcpu| {
+    vm.vcpus()?.each(move |vcpu| {
         vcpu.observer = lock(&observers).get_mut(vcpu.index as usize).and_then(Option::take);
         vcpu.fd.get_kvm_run().kvm_valid_regs = 0;
         Ok(())
@@ -57,10 +77,16 @@ impl Observers {
         if self.profiler.is_some() {
             return Err(conflict("a profile is being recorded already", "vm.profile-stop first"));
         }
-        let (profiler, of_vcpus) = Profiler::start(profile, &target(vm), runs_perf)?;
-        let (needed, present) = (profiler.pmu_mode, vm.kvm.pmu.mode());
+        if let Some(qemu) = vm.qemu() {
+            let (profiler, sampler) =
+                Profiler::start_translated(profile, &translated_target(vm, qemu))?;
+            qemu.set_sampler(sampler);
+            return Ok(self.profiler.insert(profiler));
+        }
+        let (profiler, of_vcpus) = Profiler::start(profile, &target(vm)?, runs_perf)?;
+        let (needed, present) = (profiler.pmu_mode, vm.pmu_mode());
         let changed = if needed == present { Ok(()) } else { vm.change_pmu_mode(needed) };
-        self.former_mode = (vm.kvm.pmu.mode() != present).then_some(present);
+        self.former_mode = (vm.pmu_mode() != present).then_some(present);
         if let Err(error) = changed.and_then(|()| set_vcpu_observers(vm, of_vcpus)) {
             // The first failure is the one to tell.
             self.profiler = Some(profiler);
@@ -85,11 +111,11 @@ impl Observers {
         if self.meter.is_some() {
             return Err(conflict("energy is being measured already", "vm.energy-stop first"));
         }
-        let mut meter = Meter::start(energy, &target(vm), || {
-            let tracer = (vm.kvm.host.cr3_tracer)
+        let mut meter = Meter::start(energy, &target(vm)?, || {
+            let tracer = (vm.kvm()?.host.cr3_tracer)
                 .ok_or_else(|| Error::new("cannot trace CR3: KVM does not have the shim, or the CPU has no nested paging"))
                 .or_try("install the shim, as docs/shim.md says")?;
-            vm.vcpus.each(move |vcpu| Ok(tracer.start(&vcpu.fd)?))
+            vm.vcpus()?.each(move |vcpu| Ok(tracer.start(&vcpu.fd)?))
         })?;
         // The best moment to find the baseline is before the guest runs.
         if vm.is_paused() && energy.idle_watts.is_none() {
@@ -108,7 +134,7 @@ impl Observers {
     pub fn stop_meter(&mut self, vm: &Vm) -> Result<Meter> {
         self.meter()?;
         // This ends the turns that are going on. A vCPU that does not answer is not in the guest.
-        let _ = vm.vcpus.each(|_| Ok(()));
+        let _ = vm.vcpus()?.each(|_| Ok(()));
         let mut meter = self.meter.take().expect("there is a meter");
         meter.finish().map(|()| meter)
     }
@@ -130,6 +156,6 @@ impl Observers {
 
     /// The mode that the user gave the PMU, whatever a profile has made of it.
     pub fn users_pmu_mode(&self, vm: &Vm) -> Mode {
-        self.former_mode.unwrap_or(vm.kvm.pmu.mode())
+        self.former_mode.unwrap_or(vm.pmu_mode())
     }
 }

@@ -11,7 +11,9 @@ use crate::boot::pack_in_place::pack_in_place;
 use crate::config::Config;
 use crate::ending::Ending;
 use crate::event_loop::EventLoop;
+use crate::hypervisor;
 use crate::lifecycle::{Origin, Vmm};
+use crate::qemu::QemuVm;
 use crate::seccomp::{Filter, Role};
 use crate::signals::Signals;
 use crate::supervisor::{Supervisor, VmSource};
@@ -42,6 +44,7 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> Result<Ending, Erro
             notify(notice);
         }
     };
+    hypervisor::check(config)?;
     let mut vmm = Vmm::new(config, &mut notify);
     // The command is packed before signals are caught, so that Ctrl-C ends a long packing.
     let boots = create_from_options(&mut vmm)?;
@@ -60,7 +63,8 @@ pub fn run(config: &Config, mut notify: impl FnMut(&str)) -> Result<Ending, Erro
     let events = EventLoop::new()?;
     if config.seccomp_on_caller {
         let vm = vmm.info().map_or_else(|_| config.vm_config(), |(vm, _)| vm.clone());
-        Filter::new(Role::Main, config, &vm)?.apply()?;
+        let qemu = vmm.supervisor.as_ref().and_then(|supervisor| supervisor.vm.qemu());
+        Filter::new(Role::Main { qemu: qemu.map(QemuVm::process_id) }, config, &vm)?.apply()?;
     }
     if boots || config.restore.as_ref().is_some_and(|restore| restore.resume || api.is_none()) {
         vmm.resume()?;

@@ -152,7 +152,7 @@ impl Stopping {
             }
         }
         // A vCPU may be waiting for somebody to read the command's output.
-        vm.vcpus.probe();
+        vm.kick();
     }
 
     /// The signal on whose account the command was killed, if it was.

@@ -11,12 +11,13 @@ use devices::agent::CommandRelay;
 use devices::legacy::power;
 use observe::{Meter, Profiler, wants_branch_records};
 use vmm_error::{Context, Error, Remedy, Result};
-use vpmu_core::{Mode, Statistics};
+use vpmu_core::{Cpu, Mode, Statistics};
 
 use crate::config::{Config, Measurement};
 use crate::ending::{Ending, Evidence, explain};
 use crate::input::{Input, InputSource};
 use crate::observers::Observers;
+use crate::qemu::QemuVm;
 use crate::stopping::Stopping;
 use crate::terminal::HOW_TO_QUIT;
 use crate::vm::Vm;
@@ -51,7 +52,7 @@ impl Supervisor {
         notify: &mut dyn FnMut(&str),
     ) -> Result<Self> {
         let measurement = options.in_place().and_then(|place| place.measurement.clone());
-        if measurement.is_some() && vm.kvm.pmu.mode() == Mode::Off {
+        if measurement.is_some() && vm.pmu_mode() == Mode::Off {
             return Err(Error::new("cannot count, as the guest has no PMU")
                 .try_this("`vmm-passthrough doctor`, which tells how to get one"));
         }
@@ -115,11 +116,12 @@ impl Supervisor {
 
     pub fn handle_timers(&mut self, options: &Config, notify: &mut dyn FnMut(&str)) -> Result<()> {
         if let Some(error) =
-            self.observers.meter.as_mut().and_then(|meter| meter.poll(|| self.vm.vcpus.probe()))
+            self.observers.meter.as_mut().and_then(|meter| meter.poll(|| self.vm.kick()))
         {
             notify(&format!("energy is no longer measured: {error}"));
         }
         self.input.follow_command(&self.vm)?;
+        self.observers.profiler.iter_mut().for_each(Profiler::follow_command);
         self.stopping.check(&self.vm, notify);
         if Instant::now() < self.next_check {
             return Ok(());
@@ -139,13 +141,15 @@ impl Supervisor {
     /// notified of the rest.
     pub fn conclude(mut self, notify: &mut dyn FnMut(&str)) -> Result<Ending> {
         self.watchdog.check_counters(&self.vm, notify);
+        // The time that a thread has taken can be read only while it is there.
+        self.observers.profiler.iter_mut().for_each(Profiler::drain);
         let runs_in_place = self.vm.config().in_place().is_some();
-        let Self { vm, observers, input, stats, stopping, lacks_lbr, measurement, .. } = self;
-        drop((vm.vcpus, input));
-        let reason = match (vm.exit.take_reason(), stopping.killed_for()) {
-            (Some(ExitReason::Exited(_)), Some(signal)) => ExitReason::Signalled(signal),
-            (reason, _) => reason.unwrap_or(ExitReason::Quit),
+        let Self { mut vm, observers, input, stats, stopping, lacks_lbr, measurement, .. } = self;
+        let reason = match (vm.stop(), stopping.killed_for()) {
+            (ExitReason::Exited(_), Some(signal)) => ExitReason::Signalled(signal),
+            (reason, _) => reason,
         };
+        drop(input);
 
         // A guest that was stopped from outside may not have got as far as its drivers.
         let was_stopped = matches!(reason, ExitReason::Quit | ExitReason::Signalled(_));
@@ -171,8 +175,11 @@ impl Supervisor {
         if let Some((slot, counts)) = measurement.zip(delivery.counts) {
             let _ = slot.set(Measurement {
                 counts,
-                mode: vm.kvm.pmu.mode(),
-                provider: vm.kvm.pmu.provider(),
+                mode: vm.pmu_mode(),
+                provider: vm.pmu_provider(),
+                cpu: vm
+                    .qemu()
+                    .map_or_else(|| Cpu::probe().model, |vm| format!("QEMU {}", vm.qemu.version)),
             });
         }
         let mut failures = delivery.failures;
@@ -186,11 +193,14 @@ impl Supervisor {
             profiler.adopt_recordings(&delivery.arrived);
             failures.extend(profiler.finish().err());
         }
-        let saved = vm.kvm.pmu.statistics().map_err(Error::from).and_then(|statistics| {
-            statistics.warning().as_deref().map(&mut *notify);
-            stats.map_or(Ok(()), |file| save_statistics(&statistics, file))
-        });
-        failures.extend(saved.err());
+        if let Ok(kvm) = vm.kvm() {
+            let saved = kvm.pmu.statistics().map_err(Error::from).and_then(|statistics| {
+                statistics.warning().as_deref().map(&mut *notify);
+                stats.map_or(Ok(()), |file| save_statistics(&statistics, file))
+            });
+            failures.extend(saved.err());
+        }
+        vm.qemu().and_then(QemuVm::warning).as_deref().map(&mut *notify);
 
         let evidence = Evidence {
             console: vm
@@ -199,7 +209,7 @@ impl Supervisor {
                 .as_ref()
                 .map(|console| console.recent_output())
                 .unwrap_or_default(),
-            panicked: power::reset_was_for_a_panic(&vm.kvm.memory),
+            panicked: power::reset_was_for_a_panic(vm.memory()),
             ran_command: command.is_some(),
         };
         let mut failures = failures.into_iter();

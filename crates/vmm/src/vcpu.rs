@@ -5,25 +5,22 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use devices::{Bus, ExitEvent, ExitReason};
 use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use observe::VcpuObserver;
-use vmm_error::{Context, Error, Remedy, Result};
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use vmm_error::{Error, Result};
 use vpmu_core::VcpuPmu;
 use x86::bits64::rflags::RFlags;
 
 use crate::seccomp::Filter;
-use crate::threads;
+use crate::threads::{self, KICK_INTERVAL};
 use crate::xsave::XsaveSize;
 
-const KICK_INTERVAL: Duration = Duration::from_micros(500);
 /// A vCPU takes no requests while it waits for the reader of its output.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -91,8 +88,7 @@ impl Drop for Interruptible {
 
 impl Vcpus {
     pub fn new(exit: &Arc<ExitEvent>) -> Result<Self> {
-        register_signal_handler(SIGRTMIN(), keep_out_of_guest)
-            .cannot("set up the signal that stops vCPUs")?;
+        threads::catch_kicks(keep_out_of_guest)?;
         Ok(Self { threads: Vec::new(), exit: exit.clone() })
     }
 
@@ -104,15 +100,6 @@ impl Vcpus {
         })?;
         self.threads.push(Thread { handle, id, requests, flags });
         Ok(())
-    }
-
-    pub fn pin(&self, vcpu: u32, host_cpus: &[usize]) -> Result<()> {
-        let mut set = CpuSet::new();
-        (host_cpus.iter().try_for_each(|&cpu| set.set(cpu)))
-            .and_then(|()| sched_setaffinity(self.threads[vcpu as usize].id, &set))
-            .map_err(std::io::Error::from)
-            .cannot(format_args!("pin a vCPU to the host's CPUs {host_cpus:?}"))
-            .or_try("an affinity with CPUs that `taskset -pc $$` lists")
     }
 
     fn send(&self, request: impl Fn() -> Request) {
@@ -146,7 +133,6 @@ impl Vcpus {
 
         let (started, mut results) = (Instant::now(), Vec::new());
         while results.len() < self.threads.len() {
-            // The kick repeats, as a signal just before a blocking call does not interrupt the call.
             self.threads
                 .iter()
                 .filter(|thread| thread.flags.has_requests.load(SeqCst))
@@ -178,27 +164,23 @@ impl Vcpus {
     pub fn probe(&self) {
         self.threads.iter().for_each(Thread::kick);
     }
+
+    pub fn stop(&mut self) {
+        self.exit.request(ExitReason::Quit);
+        self.resume();
+        threads::join(self.threads.drain(..).map(|thread| thread.handle).collect());
+    }
 }
 
 impl Thread {
     fn kick(&self) {
-        // The signal fails only if the thread has ended.
-        let _ = self.handle.kill(SIGRTMIN());
+        threads::kick(&self.handle);
     }
 }
 
 impl Drop for Vcpus {
     fn drop(&mut self) {
-        self.exit.request(ExitReason::Quit);
-        self.resume();
-        // The kick repeats, as a signal just before a blocking call does not interrupt the call.
-        while self.threads.iter().any(|thread| !thread.handle.is_finished()) {
-            self.threads.iter().for_each(Thread::kick);
-            thread::sleep(KICK_INTERVAL);
-        }
-        for thread in self.threads.drain(..) {
-            let _ = thread.handle.join();
-        }
+        self.stop();
     }
 }
 

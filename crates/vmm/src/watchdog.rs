@@ -7,6 +7,7 @@ use observe::pinned_counters;
 use vmm_error::Result;
 use vpmu_core::Mode;
 
+use crate::qemu::QemuVm;
 use crate::vm::Vm;
 
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,6 +19,7 @@ const COUNTERS_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Watchdog {
     exits_at_last_check: u64,
+    dormancy_at_last_check: Option<u64>,
     time_spent_running: Duration,
     has_told_of_counters: bool,
 }
@@ -25,10 +27,11 @@ pub struct Watchdog {
 impl Watchdog {
     /// Tells the user, once, if an emulated PMU cannot have the counters that its guest is shown.
     pub fn check_counters(&mut self, vm: &Vm, notify: &mut dyn FnMut(&str)) {
-        if vm.kvm.pmu.mode() != Mode::Emulated || self.has_told_of_counters {
+        let Ok(kvm) = vm.kvm() else { return };
+        if kvm.pmu.mode() != Mode::Emulated || self.has_told_of_counters {
             return;
         }
-        let total = vm.kvm.host.pmu.cpu.general_counters as usize;
+        let total = kvm.host.pmu.cpu.general_counters as usize;
         // The NMI watchdog takes one on most hosts.
         if let Some(pinned @ 2..) = pinned_counters(total) {
             self.has_told_of_counters = true;
@@ -51,25 +54,38 @@ impl Watchdog {
         if self.time_spent_running.as_secs().is_multiple_of(COUNTERS_INTERVAL.as_secs()) {
             self.check_counters(vm, notify);
         }
-        let statistics = vm.kvm.pmu.statistics()?;
-        // A demotion is final and may be an attack, so it does not wait for the end of the VM.
-        if statistics.demotions.blocking + statistics.demotions.flooding > 0 {
-            statistics.warning().as_deref().map(notify);
-        }
-        // KVM does not report a guest that halts for good. Probing the vCPUs would disturb a
-        // profile, so they are probed only after a whole interval without an exit.
-        let exits = statistics.exits.total;
-        if std::mem::replace(&mut self.exits_at_last_check, exits) != exits {
-            vm.vcpus.forget_probe();
-        } else if vm.vcpus.all_dormant() && !has_api {
+        let has_halted = match vm.qemu().map(QemuVm::dormancy) {
+            Some(now) => {
+                std::mem::replace(&mut self.dormancy_at_last_check, now) == now && now.is_some()
+            }
+            None => self.check_kvm(vm, notify)?,
+        };
+        if has_halted && !has_api {
             vm.exit.request(ExitReason::Halted);
-        } else {
-            vm.vcpus.probe();
         }
         let is_booting = vm.devices.agent.command().is_some_and(|command| !command.has_started());
         if is_booting && self.time_spent_running > BOOT_TIMEOUT {
             vm.exit.request(ExitReason::BootTimedOut);
         }
         Ok(())
+    }
+
+    /// Returns whether the guest has halted for good.
+    fn check_kvm(&mut self, vm: &Vm, notify: &mut dyn FnMut(&str)) -> Result<bool> {
+        let statistics = vm.kvm()?.pmu.statistics()?;
+        // A demotion is final and may be an attack, so it does not wait for the end of the VM.
+        if statistics.demotions.blocking + statistics.demotions.flooding > 0 {
+            statistics.warning().as_deref().map(notify);
+        }
+        // KVM does not report a guest that halts for good. Probing the vCPUs would disturb a
+        // profile, so they are probed only after a whole interval without an exit.
+        let (exits, vcpus) = (statistics.exits.total, vm.vcpus()?);
+        if std::mem::replace(&mut self.exits_at_last_check, exits) != exits {
+            vcpus.forget_probe();
+            return Ok(false);
+        }
+        let were_dormant = vcpus.all_dormant();
+        vcpus.probe();
+        Ok(were_dormant)
     }
 }

@@ -117,7 +117,7 @@ fn checked(result: c_int) -> io::Result<c_int> {
 /// A mode's index in [`Info::refusals`].
 pub fn mode_index(mode: Mode) -> usize {
     (match mode {
-        Mode::Off | Mode::Emulated => KVM_VPMU_MODE_NONE,
+        Mode::Off | Mode::Emulated | Mode::Software => KVM_VPMU_MODE_NONE,
         Mode::Mediated => KVM_VPMU_MODE_MEDIATED,
         Mode::Deferred => KVM_VPMU_MODE_DEFERRED,
         Mode::Direct => KVM_VPMU_MODE_DIRECT,
@@ -162,7 +162,9 @@ pub fn query(kvm: &impl AsRawFd) -> io::Result<Info> {
 /// Asks for any mode but off, and returns the shim's answer as a refusal code.
 pub fn enable(vm: &impl AsRawFd, mode: Mode, scope: Scope) -> io::Result<u32> {
     let (switch_point, pmi_delivery) = match mode {
-        Mode::Off | Mode::Emulated => (KVM_VPMU_SWITCH_NEVER, KVM_VPMU_PMI_TRAPPED),
+        Mode::Off | Mode::Emulated | Mode::Software => {
+            (KVM_VPMU_SWITCH_NEVER, KVM_VPMU_PMI_TRAPPED)
+        }
         Mode::Mediated => (KVM_VPMU_SWITCH_ON_EXIT, KVM_VPMU_PMI_TRAPPED),
         Mode::Deferred => (KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_TRAPPED),
         Mode::Direct => (KVM_VPMU_SWITCH_ON_PUT, KVM_VPMU_PMI_DIRECT),

@@ -22,10 +22,12 @@ pub enum Mode {
     Direct,
     /// As direct, and it also writes the real selectors and LVTPC, which is as good as host root.
     Trusted,
+    /// A model counts what a translator runs. KVM has no such mode, so no [`Plan`](crate::Plan) gives it.
+    Software,
 }
 
 impl Mode {
-    /// Every mode, from the slowest to the fastest.
+    /// Every mode of a guest on KVM, from the slowest to the fastest.
     pub const ALL: &'static [Self] =
         &[Self::Off, Self::Emulated, Self::Mediated, Self::Deferred, Self::Direct, Self::Trusted];
 
@@ -38,12 +40,13 @@ impl Mode {
             Self::Deferred => "deferred",
             Self::Direct => "direct",
             Self::Trusted => "trusted",
+            Self::Software => "software",
         }
     }
 
     /// Whether the guest has the real counters.
     pub fn is_passthrough(self) -> bool {
-        !matches!(self, Self::Off | Self::Emulated)
+        !matches!(self, Self::Off | Self::Emulated | Self::Software)
     }
 
     pub(crate) fn keeps_registers_loaded(self) -> bool {
@@ -95,7 +98,9 @@ pub enum Request {
 
 /// A word that names no mode.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0:?} is not a PMU mode: use off, emulated, mediated, deferred, direct, trusted or auto")]
+#[error(
+    "{0:?} is not a PMU mode: use off, emulated, mediated, deferred, direct, trusted, software or auto"
+)]
 pub struct UnknownMode(String);
 
 impl fmt::Display for Request {
@@ -113,7 +118,11 @@ impl FromStr for Request {
 
     /// Parses a mode's name, `passthrough` or `auto`, in any case.
     fn from_str(name: &str) -> Result<Self, UnknownMode> {
-        match Mode::ALL.iter().find(|mode| mode.name().eq_ignore_ascii_case(name)) {
+        match Mode::ALL
+            .iter()
+            .chain([&Mode::Software])
+            .find(|mode| mode.name().eq_ignore_ascii_case(name))
+        {
             Some(&mode) => Ok(Self::Exactly(mode)),
             None if name.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
             None if name.eq_ignore_ascii_case("passthrough") => Ok(Self::Passthrough),

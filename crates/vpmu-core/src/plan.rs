@@ -60,6 +60,7 @@ impl HostPmu {
     pub fn refusal(&self, mode: Mode) -> Option<Refusal> {
         match mode {
             Mode::Off => None,
+            Mode::Software => Some(Refusal::NeedsTranslator),
             _ if self.cpu.hybrid => Some(Refusal::HybridCpu),
             Mode::Emulated if !self.kvm_has_pmu => Some(Refusal::NoPmu),
             Mode::Emulated if self.upstream == Upstream::On => {

@@ -94,6 +94,9 @@ pub enum Refusal {
     /// The shim gave a reason that this crate does not know, or does not know the mode.
     #[error("the shim and this program are of different versions (reason {0})")]
     Unknown(u32),
+    /// The mode is not one of KVM's.
+    #[error("it is for guests on QEMU's translator, and this one is on KVM")]
+    NeedsTranslator,
 }
 
 fn reload(vendor: Vendor, value: u8) -> String {
@@ -148,6 +151,7 @@ impl Refusal {
                 "--pmu mode=mediated,lbr=off,scope=guest, or on Intel install the shim as docs/shim.md describes".into()
             }
             Self::ShimStandsAside => reload(Vendor::Intel, 0),
+            Self::NeedsTranslator => "--hypervisor qemu, without the API".into(),
             Self::Unknown(_) => "install the shim and this program from the same release".into(),
         }
     }

@@ -54,8 +54,11 @@ impl Archive {
     }
 
     /// Likewise for a suite that adds to this one, such as its backports, and so has no keyring.
+    /// What it lacks comes from this one.
     pub fn open_addition(&self, suite: &Suite) -> Result<Self> {
-        Self::verified(self.mirror.clone(), suite, Some(self.keyring.clone()))
+        let mut addition = Self::verified(self.mirror.clone(), suite, Some(self.keyring.clone()))?;
+        addition.index.fill_from(&self.index);
+        Ok(addition)
     }
 
     /// The key may come from a package of the suite itself, so the signature is checked last. Until

@@ -41,6 +41,13 @@ impl Index {
         Self(paragraphs)
     }
 
+    /// Adds the packages of which this index has no version.
+    pub fn fill_from(&mut self, other: &Self) {
+        for (name, versions) in &other.0 {
+            self.0.entry(name.clone()).or_insert_with(|| versions.clone());
+        }
+    }
+
     pub fn newest(&self, name: &str) -> Result<Package> {
         let versions = self.0.get(name).into_iter().flatten().filter_map(|text| parse(text));
         versions

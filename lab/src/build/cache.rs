@@ -109,3 +109,12 @@ pub fn fill_atomically(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) ->
     fill(&partial)?;
     Ok(fs::rename(partial, folder)?)
 }
+
+/// Gives a file a name in the cache that stays the same from version to version.
+pub fn link(name: &str, target: &Path) -> Result<()> {
+    let (link, _lock) = (cache_folder()?.join(name), lock(name)?);
+    if link.is_symlink() {
+        fs::remove_file(&link)?;
+    }
+    Ok(std::os::unix::fs::symlink(target, link)?)
+}

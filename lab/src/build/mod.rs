@@ -14,6 +14,7 @@ mod shim;
 mod software;
 mod step;
 mod toolchain;
+mod translator;
 mod tree;
 
 use std::path::Path;
@@ -33,10 +34,12 @@ pub use programs::{
 pub use readers::pprof;
 pub use selftests::kvm_selftests;
 pub use shim::{GUEST_MODULE, SHIM_OVERRIDE, lint_shim, shim_modules};
-pub use software::Software;
-pub(crate) use software::busybox;
+pub(crate) use software::perf;
+pub use software::{Software, busybox};
 pub use step::{Step, capture};
 pub use toolchain::Toolchain;
+pub use translator::valgrind;
+pub(crate) use translator::{offer_translator_to_vmm, translator};
 pub(crate) use tree::Tree;
 
 /// The root of the checkout.

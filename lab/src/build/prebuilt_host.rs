@@ -54,16 +54,8 @@ pub fn prebuilt_host(stock: bool) -> Result<PathBuf> {
 
 /// Puts Debian's kernel where the VMM looks when it is given none and the host's own will not do.
 pub fn offer_kernel_to_vmm() -> Result<()> {
-    let (vmlinux, _lock) = (prebuilt_vmlinux()?, cache::lock("vmlinux")?);
-    let modules = DebianKernel::fetch()?.tree.join("usr/lib/modules");
-    for (name, target) in [("vmlinux", vmlinux), ("modules", modules)] {
-        let link = cache::cache_folder()?.join(name);
-        if link.is_symlink() {
-            fs::remove_file(&link)?;
-        }
-        symlink(target, link)?;
-    }
-    Ok(())
+    cache::link("vmlinux", &prebuilt_vmlinux()?)?;
+    cache::link("modules", &DebianKernel::fetch()?.tree.join("usr/lib/modules"))
 }
 
 /// The ELF file inside the bzImage, so that no guest has to decompress it in the emulator.

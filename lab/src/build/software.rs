@@ -113,6 +113,11 @@ impl Software {
     }
 }
 
+/// Debian's perf, as it runs on this machine.
+pub fn perf() -> Result<PathBuf> {
+    Ok(BASE.fetch()?.join("usr/bin/perf"))
+}
+
 /// The static busybox, which needs no libraries.
 pub fn busybox() -> Result<PathBuf> {
     Ok(BASE.fetch()?.join("usr/bin/busybox"))

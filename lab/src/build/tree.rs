@@ -47,7 +47,7 @@ impl Recipe {
         self.fetch_from(archive)
     }
 
-    /// Likewise, from Debian's backports alone.
+    /// Likewise, from Debian's backports where they have a package.
     pub fn fetch_backport(&self) -> Result<Tree> {
         self.fetch_from(|| Ok(archive()?.open_addition(&TRIXIE_BACKPORTS)?.into()))
     }

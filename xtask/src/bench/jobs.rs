@@ -81,7 +81,7 @@ pub struct Job {
     pub command: HostCommand,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Group {
     /// Table I: single MSR accesses and exits; and 1 to 8 VMs on one CPU
     Operations,
@@ -107,6 +107,8 @@ pub enum Group {
     Launch,
     /// What --profile and --energy cost a guest that computes
     Observers,
+    /// Guests without KVM, directly on this machine; it needs mmdebstrap and an idle machine
+    Translation,
 }
 
 fn mode_of(column: &str) -> &str {
@@ -270,6 +272,7 @@ impl Group {
                     job("microvm", column, HostCommand::bare(text))
                 })
                 .into(),
+            Self::Translation => Vec::new(),
             Self::Launch => {
                 let launchers = [
                     (OURS, "vmm-passthrough run --memory size=512M --kernel"),

@@ -7,6 +7,7 @@ mod results;
 mod table;
 mod tables;
 mod targets;
+mod translation;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -45,7 +46,13 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut tables = tables::all(&results, scale);
     tables.extend(machine_tables::all(&results));
-    let targets = if site == Site::Lab { targets::all(&results, scale) } else { Vec::new() };
+    let mut targets = if site == Site::Lab { targets::all(&results, scale) } else { Vec::new() };
+    // This takes wall time, so it comes when all else has ended.
+    if groups.contains(&Group::Translation) {
+        let (of_translation, its_targets) = translation::measure()?;
+        tables.extend(of_translation);
+        targets.extend(its_targets);
+    }
     tables.push(targets::table(&targets));
     tables.retain_mut(Table::trim);
     tables.iter().for_each(Table::print);

@@ -1,4 +1,4 @@
-//! The figures that the project holds itself to in the lab.
+//! The figures that the project holds itself to.
 
 use anyhow::{Result, ensure};
 
@@ -25,6 +25,10 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn new(name: impl Into<String>, measured: Option<f64>, limit: f64) -> Self {
+        Self { name: name.into(), measured, limit }
+    }
+
     /// As shown: a stray exit in a thousand PMIs is no miss.
     fn is_missed(&self) -> bool {
         let hundredths = |figure: f64| (100.0 * figure).round();
@@ -65,7 +69,7 @@ pub fn check(targets: &[Target], ran_every_job: bool) -> Result<()> {
 pub fn all(results: &Results, scale: Scale) -> Vec<Target> {
     let mut targets = Vec::new();
     let mut add = |name: &str, measured: Option<f64>, limit: f64| {
-        targets.push(Target { name: name.into(), measured, limit });
+        targets.push(Target::new(name, measured, limit));
     };
     let operation = |column, label, name| results.get("operations", column, label, name);
     let ratio = |job, column, baseline, label| {
@@ -175,7 +179,7 @@ mod tests {
     #[test]
     fn figure_over_its_limit_or_absent_from_a_whole_run_is_an_error_that_names_it() {
         let outcome = |measured, ran_every_job| {
-            let target = Target { name: "exits".into(), measured, limit: 1.0 };
+            let target = Target::new("exits", measured, 1.0);
             check(&[target], ran_every_job).map_err(|error| error.to_string())
         };
         assert_eq!([outcome(Some(1.004), true), outcome(None, false)], [Ok(()), Ok(())]);

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use agent::protocol::{Reply, Request, WindowSize};
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,8 @@ struct Inbound {
     orders: Vec<Reply>,
     #[serde(skip)]
     describe: bool,
+    #[serde(skip)]
+    translated: bool,
     /// One chunk of standard input, or its end.
     input: Option<Reply>,
 }
@@ -132,6 +134,11 @@ impl CommandRelay {
         self.order(Reply::Reseed(seed))
     }
 
+    /// Tells the agent, before it starts the program, that the guest is translated and what time it is.
+    pub fn tell_of_translation(&self) {
+        lock(&self.inbound).translated = true;
+    }
+
     fn order(&self, reply: Reply) -> bool {
         let mut inbound = lock(&self.inbound);
         // As with signals, one that is still pending stands for another of its kind.
@@ -217,6 +224,9 @@ impl CommandRelay {
         let mut inbound = lock(&self.inbound);
         if !inbound.orders.is_empty() {
             return inbound.orders.remove(0);
+        }
+        if std::mem::take(&mut inbound.translated) {
+            return Reply::Translated(UNIX_EPOCH.elapsed().unwrap_or_default());
         }
         if std::mem::take(&mut inbound.interrupt) {
             return Reply::Interrupt;

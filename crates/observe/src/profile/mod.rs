@@ -2,7 +2,9 @@
 
 mod plan;
 mod profiler;
+mod translated;
 mod vcpu;
 
 pub use self::profiler::Profiler;
+pub use self::translated::TranslatedSampler;
 pub use self::vcpu::read_msr;

@@ -1,22 +1,24 @@
 //! Opens the samplers of a VM's threads, and drains those that no vCPU does.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
 use devices::agent::{AgentPort, Listener};
-use nix::unistd::gettid;
-use vm_profile::format::{Setting, Source};
+use guest_processes::executable_mappings;
+use nix::unistd::{Pid, gettid};
+use vm_profile::format::{Code, Setting, Source};
 use vm_profile::record::{ExitTracepoint, Method, Recorder, ThreadSampler};
 use vmm_error::{Context, Remedy, Result};
 use vmm_sys_util::signal::SIGRTMIN;
 use vpmu_core::{Mode, Owner, Scope};
 
 use super::plan::{HostsPmu, plan};
+use super::translated::{TimedThread, TranslatedSampler};
 use super::vcpu::VcpuSampler;
 use crate::config::{Delegation, Profile};
 use crate::descriptors;
-use crate::target::{Target, VcpuObserver};
+use crate::target::{Target, TranslatedTarget, VcpuObserver};
 
 pub struct Profiler {
     pub delegation: Delegation,
@@ -27,7 +29,33 @@ pub struct Profiler {
     recorder: Arc<Recorder>,
     /// The samplers of the threads that run no vCPU.
     samplers: Vec<ThreadSampler>,
+    timed_threads: Vec<TimedThread>,
     agent: Arc<AgentPort>,
+}
+
+/// Creates the profile's files, and has the guest's agent fill those that are for it.
+fn start_recorder(
+    profile: &Profile,
+    setting: Setting,
+    agent: &AgentPort,
+    kernel: Option<&Path>,
+) -> Result<Arc<Recorder>> {
+    let setting = Setting {
+        period: profile.period,
+        has_hosts_files: agent.command().is_some(),
+        guest_kernel: kernel.and_then(|kernel| Some(path::absolute(kernel).ok()?.to_str()?.into())),
+        ..setting
+    };
+    let recorder = Recorder::create(&profile.folder, setting, awaits_command(agent));
+    let recorder = Arc::new(recorder.in_field("destination_url")?);
+    let listener = recorder.clone();
+    agent
+        .set_sink(Listener::Profile, Some(Box::new(move |update| listener.add_from_guest(update))));
+    Ok(recorder)
+}
+
+fn awaits_command(agent: &AgentPort) -> bool {
+    agent.command().is_some_and(|command| !command.has_started())
 }
 
 /// Opens the events of each thread, the vCPUs' first, and completes the setting with them.
@@ -84,22 +112,16 @@ impl Profiler {
             .that_works()?;
         let mut setting = Setting {
             source: method.source,
-            period,
             tsc_khz,
             is_fully_delegated: is_full,
             has_domain_scope: pmu_scope == Scope::Domain,
-            has_hosts_files: agent.command().is_some(),
-            guest_kernel: target
-                .kernel
-                .and_then(|kernel| Some(path::absolute(kernel).ok()?.to_str()?.into())),
+            vmm_mappings: executable_mappings("self"),
             exit_period: ExitTracepoint::PERIOD,
             ..Setting::default()
         };
         let mut of_vcpus = open_samplers(target, method, &mut setting)?;
         let samplers = of_vcpus.split_off(target.vcpu_threads.len());
-        let awaits_command = agent.command().is_some_and(|command| !command.has_started());
-        let recorder = Recorder::create(&profile.folder, setting, awaits_command);
-        let recorder = Arc::new(recorder.in_field("destination_url")?);
+        let recorder = start_recorder(profile, setting, agent, target.kernel)?;
 
         let observer = |(index, events)| -> Box<dyn VcpuObserver> {
             let (recorder, memory) = (recorder.clone(), target.memory.clone());
@@ -112,11 +134,7 @@ impl Profiler {
                 was_sampled: false,
             })
         };
-        let (observers, listener) = ((0..).zip(of_vcpus).map(observer).collect(), recorder.clone());
-        agent.set_sink(
-            Listener::Profile,
-            Some(Box::new(move |update| listener.add_from_guest(update))),
-        );
+        let observers = (0..).zip(of_vcpus).map(observer).collect();
         let profiler = Self {
             delegation: plan.delegation,
             pmu_mode: plan.mode,
@@ -124,9 +142,66 @@ impl Profiler {
             source: method.source,
             recorder,
             samplers,
+            timed_threads: Vec::new(),
             agent: agent.clone(),
         };
         Ok((profiler, observers))
+    }
+
+    /// The plugin must have been told to sample. What it sends goes to the sampler.
+    pub fn start_translated(
+        profile: &Profile,
+        target: &TranslatedTarget,
+    ) -> Result<(Self, TranslatedSampler)> {
+        profile.validate()?;
+        let mut mappings = executable_mappings(&target.qemu.to_string());
+        mappings.retain(|mapping| !mapping.path.as_os_str().is_empty());
+        let mut setting = Setting {
+            source: Source::Translator,
+            tsc_khz: target.tsc_khz,
+            threads: (0..target.vcpus).map(|index| format!("vcpu{index}")).collect(),
+            vmm_mappings: mappings.clone(),
+            ..Setting::default()
+        };
+        let of_qemu = (
+            "qemu".into(),
+            Code::Translator(None),
+            target.qemu,
+            Pid::from_raw(target.qemu.cast_signed()),
+        );
+        let of_vmm = (target.vmm_threads.iter().cloned().chain([("main".into(), gettid())]))
+            .map(|(name, thread)| (name, Code::Vmm, std::process::id(), thread));
+        let mut timed_threads = Vec::new();
+        for (index, (name, code, process, thread)) in (target.vcpus..).zip(of_vmm.chain([of_qemu]))
+        {
+            setting.threads.push(name);
+            timed_threads.push(TimedThread::new(index, code, process, thread));
+        }
+        let recorder = start_recorder(profile, setting, target.agent, target.kernel)?;
+        let sampler = TranslatedSampler {
+            recorder: recorder.clone(),
+            memory: target.memory.clone(),
+            mappings,
+        };
+        let profiler = Self {
+            delegation: Delegation::Interpretation,
+            pmu_mode: target.pmu_mode,
+            notice: None,
+            source: Source::Translator,
+            recorder,
+            samplers: Vec::new(),
+            timed_threads,
+            agent: target.agent.clone(),
+        };
+        Ok((profiler, sampler))
+    }
+
+    /// Call this whenever the command may have started, so that the profile begins with it.
+    pub fn follow_command(&mut self) {
+        if !awaits_command(&self.agent) {
+            let unread = self.timed_threads.iter_mut().filter(|thread| !thread.has_been_read());
+            unread.for_each(|thread| thread.read(&self.recorder));
+        }
     }
 
     pub fn source(&self) -> &'static str {
@@ -142,6 +217,8 @@ impl Profiler {
         for sampler in &mut self.samplers {
             sampler.drain(&self.recorder, || None);
         }
+        let begun = self.timed_threads.iter_mut().filter(|thread| thread.has_been_read());
+        begun.for_each(|thread| thread.read(&self.recorder));
         self.recorder.flush();
     }
 

@@ -52,7 +52,7 @@ fn registers(vcpu: &VcpuFd, are_at_hand: bool) -> Option<Registers> {
 }
 
 /// A stack takes dozens of words, so this goes around the slower `Bytes::load`.
-fn word_at(memory: &GuestMemoryMmap, address: u64) -> Option<u64> {
+pub fn word_at(memory: &GuestMemoryMmap, address: u64) -> Option<u64> {
     memory.iter().find_map(|region| {
         let offset = address.checked_sub(region.start_addr().0)?.try_into().ok()?;
         Some(MmapRegion::get_ref(region, offset).ok()?.load())

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use guest_processes::{Update, executable_mappings, host_time};
+use guest_processes::{Update, host_time};
 use perf_data::Recording;
 
 use crate::Error;
@@ -36,7 +36,9 @@ fn is_taken(folder: &Path) -> bool {
     let path = folder.join(format::SAMPLES);
     let Ok(file) = format::open(&path) else { return fs::symlink_metadata(path).is_ok() };
     let has_samples = match LogReader::<Record>::open(&path) {
-        Ok(mut records) => records.any(|record| matches!(record, Record::Sample(_))),
+        Ok(mut records) => {
+            records.any(|record| matches!(record, Record::Sample(_) | Record::Stretch(_)))
+        }
         Err(_) => file.metadata().is_ok_and(|file| file.len() > 0),
     };
     let mut others = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -74,7 +76,6 @@ fn copy_recording(path: &Path, recording: &Recording, copy: &Path) -> io::Result
 impl Recorder {
     /// With `awaits_agent`, the profile begins once the guest's agent has described the guest.
     pub fn create(folder: &Path, mut setting: Setting, awaits_agent: bool) -> Result<Self, Error> {
-        setting.vmm_mappings = executable_mappings("self");
         for mapping in &mut setting.vmm_mappings {
             let file = MappedFile::open(mapping.path.clone());
             mapping.build_id =
@@ -130,7 +131,9 @@ impl Recorder {
 
     pub fn add(&self, record: &Record) {
         self.write(|files| match record {
-            Record::Sample(format::Sample { time, .. }) | Record::Exit { time, .. }
+            Record::Sample(format::Sample { time, .. })
+            | Record::Stretch(format::Stretch { time, .. })
+            | Record::Exit { time, .. }
                 if *time < files.since =>
             {
                 Ok(())

@@ -60,7 +60,7 @@ impl Method {
         let nanoseconds = self.period.saturating_mul(1_000_000) / u64::from(self.tsc_khz.max(1));
         let (mut builder, period) = match self.source {
             Source::Pmu => (Builder::new(Hardware::CPU_CYCLES), self.period),
-            Source::Timer => (Builder::new(Software::CPU_CLOCK), nanoseconds),
+            Source::Timer | Source::Translator => (Builder::new(Software::CPU_CLOCK), nanoseconds),
         };
         builder.sample(SampleFlag::IP | SampleFlag::CALLCHAIN).exclude_guest(!self.includes_guest);
         open(&mut builder, tid, period)

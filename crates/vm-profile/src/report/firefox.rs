@@ -24,6 +24,7 @@ fn colour(layer: Layer) -> CategoryColor {
         Layer::GuestKernel => CategoryColor::Blue,
         Layer::HostKernel => CategoryColor::Orange,
         Layer::Vmm => CategoryColor::Magenta,
+        Layer::Translator => CategoryColor::Yellow,
     }
 }
 
@@ -85,8 +86,8 @@ impl TimedReport {
         let sampling = SamplingInterval::from_nanos(interval);
         let mut profile = Profile::new("vmm-passthrough", UNIX_EPOCH.into(), sampling);
         profile.set_symbolicated(true);
-        let categories = BTreeMap::from(
-            Layer::ALL.map(|layer| (layer, profile.add_category(layer.name(), colour(layer)))),
+        let categories = BTreeMap::from_iter(
+            self.0.layers().map(|layer| (layer, profile.add_category(layer.name(), colour(layer)))),
         );
 
         for vm in &self.0.vms {

@@ -31,6 +31,7 @@ fn colour(layer: Option<Layer>) -> &'static str {
         Some(Layer::GuestKernel) => "#8cc4ec",
         Some(Layer::HostKernel) => "#f2b45c",
         Some(Layer::Vmm) => "#e3a3c8",
+        Some(Layer::Translator) => "#f0e68c",
     }
 }
 
@@ -92,7 +93,7 @@ impl Report {
 <rect width="100%" height="100%" fill="white"/>
 <text x="{MARGIN}" y="20" font-size="15">Cycles of the guests, KVM and the VMMs</text>"#
         )?;
-        for (place, layer) in (0..).zip(Layer::ALL) {
+        for (place, layer) in (0..).zip(self.layers()) {
             let (x, fill, name) =
                 (MARGIN + 130.0 * f64::from(place), colour(Some(layer)), layer.name());
             writeln!(

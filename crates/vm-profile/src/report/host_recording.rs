@@ -12,10 +12,12 @@ use perf_data::Recording;
 
 use super::guest_recording::Coverage;
 use super::symbols::{Kernels, Symbols};
-use super::tally::{Tally, TimedSample, Vm, plain};
+use super::tally::{FrameId, Tally, TimedSample, Vm, plain};
 use super::{SymbolSources, guest_recording};
 use crate::Error;
-use crate::format::{self, ExitReason, Layer, LogReader, Record, Sample, Setting, Source};
+use crate::format::{
+    self, Code, ExitReason, GuestStack, Layer, LogReader, Record, Sample, Setting, Source, Stretch,
+};
 
 const NO_AGENT: &str =
     "processes show by address space, with no symbols; run `vmm-passthrough agent` in the guest";
@@ -97,7 +99,13 @@ pub fn read(
 
 impl Reader {
     fn describe_method(&self) -> String {
-        let source = if self.setting.source == Source::Pmu { "the PMU" } else { "a timer" };
+        let source = match self.setting.source {
+            Source::Pmu => "the PMU",
+            Source::Timer => "a timer",
+            Source::Translator => {
+                return "a timer under translation: the host's time, not hardware figures of the guest".into();
+            }
+        };
         let host = format!("{source}, every {} cycles", self.setting.period);
         if self.delegated.is_empty() {
             host
@@ -107,6 +115,10 @@ impl Reader {
     }
 
     fn merge_guest(&mut self, recordings: Vec<PathBuf>, clocks: &[Clocks]) -> Result<(), Error> {
+        if self.setting.source == Source::Translator && !recordings.is_empty() {
+            self.tally.warn("the guest's perf.data is left out, as the software PMU does not count time; report it by itself");
+            return Ok(());
+        }
         if recordings.is_empty() {
             if self.setting.is_fully_delegated {
                 self.tally
@@ -165,6 +177,7 @@ impl Reader {
                 Record::Exit { time, vcpu, reason, address } if self.covers(time) => {
                     self.add_exit(time, vcpu, reason, address)
                 }
+                Record::Stretch(stretch) => self.add_stretch(&stretch),
                 Record::LostSamples(count) => {
                     self.tally.lost = self.tally.lost.saturating_add(count)
                 }
@@ -210,13 +223,14 @@ impl Reader {
         self.timeline.running(vcpu, time).cloned()
     }
 
-    fn add_sample(&mut self, Sample { time, thread, host_kernel, vmm, guest }: &Sample) {
-        let in_guest = host_kernel.is_empty() && vmm.is_none();
-        let guest_counted_it = in_guest || self.setting.has_domain_scope && guest.is_some();
-        if guest_counted_it && !self.delegated.is_empty() {
-            return;
-        }
-        let process = guest.as_ref().and_then(|guest| self.running(guest.vcpu, *time));
+    /// Whose sample this is, and the guest's frames in it.
+    fn begin_stack(
+        &mut self,
+        time: u64,
+        thread: u32,
+        guest: Option<&GuestStack>,
+    ) -> (Rc<str>, Vec<FrameId>) {
+        let process = guest.and_then(|guest| self.running(guest.vcpu, time));
         let label: Rc<str> = match (&process, guest) {
             (Some(process), _) => self.symbols.label(process),
             (None, Some(guest)) => {
@@ -226,19 +240,14 @@ impl Reader {
                 format!("[address space {:#x}]", guest.address_space).into()
             }
             (None, None) => {
-                let name = self.setting.threads.get(*thread as usize).map_or("", String::as_str);
+                let name = self.setting.threads.get(thread as usize).map_or("", String::as_str);
                 plain(&format!("[thread {name}]"))
             }
         };
         let (user, kernel) =
-            guest.as_ref().map(|guest| (&guest.user[..], &guest.kernel[..])).unwrap_or_default();
-        let mut frames = Vec::with_capacity(user.len() + kernel.len() + 1 + host_kernel.len());
-        for (layer, addresses) in [
-            (Layer::GuestUser, user),
-            (Layer::GuestKernel, kernel),
-            (Layer::Vmm, vmm.as_slice()),
-            (Layer::HostKernel, host_kernel),
-        ] {
+            guest.map(|guest| (&guest.user[..], &guest.kernel[..])).unwrap_or_default();
+        let mut frames = Vec::with_capacity(user.len() + kernel.len() + 1);
+        for (layer, addresses) in [(Layer::GuestUser, user), (Layer::GuestKernel, kernel)] {
             self.symbols.append(
                 &mut frames,
                 &mut self.tally,
@@ -246,7 +255,43 @@ impl Reader {
                 addresses,
             );
         }
+        (label, frames)
+    }
+
+    fn add_sample(&mut self, Sample { time, thread, host_kernel, vmm, guest }: &Sample) {
+        let in_guest = host_kernel.is_empty() && vmm.is_none();
+        let guest_counted_it = in_guest || self.setting.has_domain_scope && guest.is_some();
+        if guest_counted_it && !self.delegated.is_empty() {
+            return;
+        }
+        let (label, mut frames) = self.begin_stack(*time, *thread, guest.as_ref());
+        for (layer, addresses) in [(Layer::Vmm, vmm.as_slice()), (Layer::HostKernel, host_kernel)] {
+            self.symbols.append(&mut frames, &mut self.tally, (layer, None), addresses);
+        }
         self.tally.add(label, frames, TimedSample { time: *time, cycles: self.setting.period });
+    }
+
+    fn add_stretch(
+        &mut self,
+        Stretch { time, thread, nanoseconds, code, in_kernel, guest }: &Stretch,
+    ) {
+        let (label, mut frames) = self.begin_stack(*time, *thread, guest.as_ref());
+        match *code {
+            Code::Translated => {}
+            Code::Translator(Some(address)) => self.symbols.append(
+                &mut frames,
+                &mut self.tally,
+                (Layer::Translator, None),
+                &[address],
+            ),
+            Code::Translator(None) => {
+                frames.push(self.tally.frame(Layer::Translator, "[QEMU]", false))
+            }
+            Code::Vmm => frames.push(self.tally.frame(Layer::Vmm, "[VMM]", false)),
+        }
+        frames.extend(in_kernel.then(|| self.tally.frame(Layer::HostKernel, "[kernel]", false)));
+        let cycles = nanoseconds.saturating_mul(self.setting.tsc_khz.into()) / 1_000_000;
+        self.tally.add(label, frames, TimedSample { time: *time, cycles });
     }
 
     fn add_exit(&mut self, time: u64, vcpu: u32, reason: ExitReason, address: u64) {

@@ -48,6 +48,13 @@ fn is_guests(frame: &Frame) -> bool {
 }
 
 impl Report {
+    /// The layers to show. Only a report with a translated guest has that of the translator.
+    pub(super) fn layers(&self) -> impl Iterator<Item = Layer> + use<> {
+        let mut frames = self.stacks().flat_map(|(_, stack)| &stack.frames);
+        let is_translated = frames.any(|frame| frame.layer == Layer::Translator);
+        Layer::ALL.into_iter().filter(move |&layer| is_translated || layer != Layer::Translator)
+    }
+
     fn add_up<'a>(
         &'a self,
         key: impl Fn(&'a Vm, &'a Stack, &'a Frame) -> Option<Vec<&'a str>>,
@@ -84,10 +91,10 @@ impl Report {
             &["share", "VM", "samples", "lost", "sampled by"],
             &Vec::from_iter(vms),
         )?;
-        let layers = Layer::ALL.map(|layer| {
+        let layers = self.layers().map(|layer| {
             vec![share(layers.remove(&vec![layer.name()]).unwrap_or(0)), layer.name().into()]
         });
-        write_rows(&mut out, "Layers", &["share", "layer"], &layers)?;
+        write_rows(&mut out, "Layers", &["share", "layer"], &Vec::from_iter(layers))?;
 
         let mut write_shares = |title, header: &[&str], rows| {
             write_rows(&mut out, title, header, &largest(rows, top, share))

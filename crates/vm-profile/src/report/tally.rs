@@ -33,8 +33,8 @@ pub fn plain(text: &str) -> Rc<str> {
 }
 
 impl Layer {
-    pub(super) const ALL: [Self; 4] =
-        [Self::GuestUser, Self::GuestKernel, Self::HostKernel, Self::Vmm];
+    pub(super) const ALL: [Self; 5] =
+        [Self::GuestUser, Self::GuestKernel, Self::Translator, Self::HostKernel, Self::Vmm];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -42,6 +42,7 @@ impl Layer {
             Self::GuestKernel => "guest kernel",
             Self::HostKernel => "host kernel",
             Self::Vmm => "VMM",
+            Self::Translator => "translator",
         }
     }
 
@@ -52,6 +53,7 @@ impl Layer {
             Self::GuestKernel => "_[g]",
             Self::HostKernel => "_[k]",
             Self::Vmm => "_[v]",
+            Self::Translator => "_[t]",
         }
     }
 }

@@ -64,7 +64,7 @@ fn entries(map: &BTreeMap<String, u64>) -> impl Iterator<Item = (&str, u64)> {
 }
 
 pub fn render(Supervisor { vm, observers, .. }: &Supervisor) -> Result<Response> {
-    let statistics = vm.kvm.pmu.statistics()?;
+    let statistics = vm.kvm()?.pmu.statistics()?;
     let Pmis { direct, trapped, reinjected, emulated, .. } = statistics.pmis;
     let Switches { loads, saves, refused, .. } = statistics.pmu_switches;
     let Demotions { blocking, flooding, .. } = statistics.demotions;

@@ -76,7 +76,7 @@ fn create(vmm: &mut Vmm, body: &[u8]) -> Result<Response> {
 }
 
 fn info(vmm: &mut Vmm, _: &[u8]) -> Result<Response> {
-    let provider = vmm.booted().ok().and_then(|supervisor| supervisor.vm.kvm.pmu.provider());
+    let provider = vmm.booted().ok().and_then(|supervisor| supervisor.vm.pmu_provider());
     let (config, state) = vmm.info()?;
     let size = config.memory.size;
     Ok(json!({"config": config, "state": state, "memory_actual_size": size, "pmu_provider": provider}).into())
@@ -122,7 +122,7 @@ fn restore(vmm: &mut Vmm, body: &[u8]) -> Result<Response> {
 fn pmu(vmm: &mut Vmm, _: &[u8]) -> Result<Response> {
     let vm = &vmm.booted()?.vm;
     let mut description = json!(vm.config().pmu);
-    description["statistics"] = json!(vm.kvm.pmu.statistics()?);
+    description["statistics"] = json!(vm.kvm()?.pmu.statistics()?);
     Ok(description.into())
 }
 

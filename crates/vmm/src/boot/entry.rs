@@ -11,9 +11,11 @@ use x86::controlregs::{Cr0, Cr4};
 use super::{layout, multiboot};
 
 /// The boot protocol wants flat code at selector 0x10 and flat data at 0x18.
-const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
-const CODE_SELECTOR: u16 = 0x10;
-const DATA_SELECTOR: u16 = 0x18;
+pub const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
+pub const CODE_SELECTOR: u16 = 0x10;
+pub const DATA_SELECTOR: u16 = 0x18;
+/// A BIOS would have turned caching on.
+pub const MTRRS_ENABLED_AS_WRITE_BACK: u64 = 1 << 11 | 6;
 const MAPPED_GIB: u64 = 4;
 
 pub enum Entry {

@@ -18,14 +18,18 @@ fn paths_of(release: &str) -> [PathBuf; 2] {
     [format!("/boot/vmlinuz-{release}").into(), format!("{SYSTEM_FOLDER}/{release}/vmlinuz").into()]
 }
 
+/// Where `cargo xtask demo` leaves a file for the VMM.
+pub fn demos_file(name: &str) -> Option<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty()).map(PathBuf::from);
+    Some(
+        cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("vmm-passthrough").join(name),
+    )
+}
+
 /// The running kernel, the one that `cargo xtask demo` leaves, and the others from the newest down.
 fn candidates() -> Vec<(PathBuf, &'static str)> {
     let running =
         uname().map(|system| system.release().to_string_lossy().into_owned()).unwrap_or_default();
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty()).map(PathBuf::from);
-    let demos = cache
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .map(|cache| cache.join("vmm-passthrough/vmlinux"));
     let installed = fs::read_dir(SYSTEM_FOLDER).into_iter().flatten().flatten();
     let mut others: Vec<_> = installed
         .filter_map(|entry| entry.file_name().into_string().ok())
@@ -36,7 +40,7 @@ fn candidates() -> Vec<(PathBuf, &'static str)> {
         Reverse(numbers.filter_map(|number| number.parse().ok()).collect::<Vec<u64>>())
     });
     (paths_of(&running).into_iter().map(|path| (path, "the host's own")))
-        .chain(demos.map(|path| (path, "the demo's")))
+        .chain(demos_file("vmlinux").map(|path| (path, "the demo's")))
         .chain(
             others.iter().flat_map(|release| paths_of(release)).map(|path| (path, "an installed")),
         )

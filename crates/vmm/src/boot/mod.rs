@@ -4,7 +4,7 @@
 pub mod acpi;
 pub mod entry;
 mod file;
-mod find_kernel;
+pub mod find_kernel;
 mod identity;
 mod initramfs;
 mod kernel;

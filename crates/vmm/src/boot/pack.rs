@@ -65,10 +65,10 @@ pub fn plain_job(
         environment,
         channels: [pipe_or_socket(io::stdin()), pipe_or_socket(io::stdout()), Channel::Pipe],
         terminal: None,
-        settings: PERF_LIMITS
+        settings: vec![("/proc/sys/kernel/hostname".into(), identity::host_name())],
+        perf_limits: PERF_LIMITS
             .iter()
             .filter_map(|&path| Some((path.into(), fs::read_to_string(path).ok()?)))
-            .chain([("/proc/sys/kernel/hostname".into(), identity::host_name())])
             .collect(),
         default_files: Vec::new(),
         user_network: user_card.map(|index| format!("eth{index}")),

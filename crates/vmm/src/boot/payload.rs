@@ -45,12 +45,14 @@ impl<'a> Payload<'a> {
     pub fn prepare(
         config: &mut VmConfig,
         files: Option<&'a Image>,
+        hypervisors_arguments: Option<&str>,
         notify: &mut dyn FnMut(&str),
     ) -> Result<Self> {
         let (kernel, notice) = kernel_for(config)?;
         let initramfs = config.payload.initramfs.as_ref().map(|path| path.0.as_path());
 
         let mut arguments = vec![power::KERNEL_ARGUMENTS.to_owned(), WITHOUT_PCI.into()];
+        arguments.extend(hypervisors_arguments.map(Into::into));
         arguments.extend((config.serial != Serial::Off).then(|| "console=ttyS0".into()));
         // Printing the boot log would cost a command an exit for every byte.
         arguments.extend(files.map(|_| format!("quiet {UNPACK_EARLY} rdinit={AGENT_PATH}")));

@@ -34,7 +34,7 @@ pub struct InPlace {
 }
 
 /// A command's counts, and what counted them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Measurement {
     /// The counts.
     pub counts: Counts,
@@ -42,6 +42,8 @@ pub struct Measurement {
     pub mode: Mode,
     /// Who gave the guest the real counters, if anybody.
     pub provider: Option<Provider>,
+    /// The CPU's brand string, or the translator and its version.
+    pub cpu: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

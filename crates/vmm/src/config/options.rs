@@ -31,6 +31,8 @@ pub struct Config {
     pub initramfs: Option<PathBuf>,
     /// Kernel arguments, which follow the VMM's own and so override them.
     pub cmdline: String,
+    /// What runs the guest's instructions.
+    pub hypervisor: Hypervisor,
     /// The number of vCPUs, from 1 to 254. The default is one.
     pub cpus: Option<u32>,
     /// For some vCPUs, the host CPUs that they may run on.
@@ -146,6 +148,19 @@ impl Restore {
     pub fn from_url(url: &str) -> Result<Self, Error> {
         folder_of_url(url).map(Self::new)
     }
+}
+
+/// What runs a guest's instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hypervisor {
+    /// KVM, or QEMU with a notice where KVM cannot be used and no other option needs it.
+    #[default]
+    Auto,
+    /// KVM.
+    Kvm,
+    /// QEMU's translator, which needs no privilege and no help from the CPU.
+    Qemu,
 }
 
 /// What becomes of a system call that a thread has no need of.

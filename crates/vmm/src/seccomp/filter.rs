@@ -102,7 +102,7 @@ mod tests {
         };
         let profile = Some(observe::Profile::new("p"));
         let config = Config { command: Some(command), profile, ..Config::default() };
-        for role in [Role::Main, Role::Vcpu] {
+        for role in [Role::Main { qemu: None }, Role::Vcpu, Role::QemuVcpu] {
             let filter = Filter::new(role, &config, &config.vm_config()).unwrap();
             let use_paths = || {
                 filter.apply().unwrap();

@@ -33,6 +33,7 @@ const EVERY_THREAD: &[c_long] = &[
     SYS_exit_group,
 ];
 const SERVING_QUEUES: &[c_long] = &[SYS_preadv2, SYS_pwritev2, SYS_fdatasync, SYS_read];
+const USING_SOCKETS: &[c_long] = &[SYS_sendto, SYS_recvfrom];
 /// Talking to passt, and reading its last words.
 const USING_PASST: &[c_long] = &[SYS_sendto, SYS_recvfrom, SYS_pread64];
 const USING_VHOST_USER: &[c_long] = &[SYS_sendmsg, SYS_recvmsg, SYS_poll];
@@ -151,8 +152,14 @@ const PAUSING_AND_SAVING_A_VCPU: &[u64] = &[
 
 #[derive(Clone, Copy)]
 pub enum Role {
-    Main,
+    /// `qemu` is the process that runs the guest, unless KVM does.
+    Main {
+        qemu: Option<u32>,
+    },
     Vcpu,
+    /// The thread that serves one of QEMU's vCPUs.
+    QemuVcpu,
+    QemuInterrupts,
     Device,
     /// The thread of a file system that a daemon serves.
     FsDaemon,
@@ -231,7 +238,17 @@ impl Rules {
             Role::Share => rules
                 .allow(&[SERVING_QUEUES, USING_PATHS, SERVING_FILES, &[SYS_epoll_wait]].concat()),
             Role::Vcpu => rules.allow_running_a_vcpu(options, vm),
-            Role::Main => rules.allow_supervising(options, vm),
+            Role::QemuVcpu => {
+                rules.allow(USING_SOCKETS);
+                rules.allow_serving_the_bus(vm);
+            }
+            Role::QemuInterrupts => {
+                rules.allow(&[USING_SOCKETS, &[SYS_epoll_wait, SYS_read]].concat())
+            }
+            Role::Main { qemu } => {
+                rules.allow_supervising(options, vm);
+                qemu.inspect(|&process| rules.allow_if(SYS_kill, 0, Eq, process.into()));
+            }
         }
         rules
     }
@@ -243,9 +260,8 @@ impl Rules {
         }
     }
 
-    fn allow_running_a_vcpu(&mut self, options: &Config, vm: &VmConfig) {
+    fn allow_serving_the_bus(&mut self, vm: &VmConfig) {
         self.allow(&[SYS_poll]);
-        self.allow_numbered(&[KVM_RUN, KVM_GET_REGS, KVM_GET_MP_STATE]);
         if vm.pmu.scope == Scope::Domain {
             self.allow_serving_queues(vm);
         }
@@ -260,6 +276,11 @@ impl Rules {
         if !vm.copy_out().is_empty() || vm.in_place().is_some() {
             self.allow(USING_PATHS);
         }
+    }
+
+    fn allow_running_a_vcpu(&mut self, options: &Config, vm: &VmConfig) {
+        self.allow_serving_the_bus(vm);
+        self.allow_numbered(&[KVM_RUN, KVM_GET_REGS, KVM_GET_MP_STATE]);
         if options.may_profile() {
             self.allow_numbered(&[KVM_GET_SREGS, KVM_GET_MSRS]);
         }

@@ -11,7 +11,7 @@ use super::kvm_state::{VcpuState, VmState};
 use super::{elapsed, file, v1};
 use crate::config::{Config, VmConfig};
 use crate::device_manager::DevicesState;
-use crate::kvm::Host;
+use crate::kvm::Probe;
 use crate::vm::Vm;
 
 #[derive(Serialize, Deserialize)]
@@ -45,14 +45,14 @@ pub fn save(vm: &Vm, folder: &Path) -> Result<()> {
         .try_this("start it with another path to that file")
         .with_kind(Kind::Conflict));
     }
-    let msrs = vm.kvm.host.kvm.get_msr_index_list().cannot("list KVM's MSRs")?;
+    let msrs = vm.kvm()?.host.kvm.get_msr_index_list().cannot("list KVM's MSRs")?;
     let state = State {
         config: vm.config(),
-        vcpus: vm.vcpus.each(move |vcpu| VcpuState::save(vcpu, msrs.as_slice()))?,
-        vm: VmState::save(&vm.kvm.fd)?,
+        vcpus: vm.vcpus()?.each(move |vcpu| VcpuState::save(vcpu, msrs.as_slice()))?,
+        vm: VmState::save(&vm.kvm()?.fd)?,
         devices: vm.devices.save()?,
     };
-    file::save(folder, &serde_json::to_vec(&state).cannot(&action)?, &vm.kvm.memory)
+    file::save(folder, &serde_json::to_vec(&state).cannot(&action)?, vm.memory())
         .cannot(&action)
         .or_try("a folder that you can write to, with room for the guest's memory")
         .in_field("destination_url")
@@ -77,7 +77,7 @@ pub fn restore<T>(
 
     let saved = config.pmu.clone();
     options.amend_saved(&mut config)?;
-    let host = Host::open(&config)?;
+    let host = Probe::open()?.plan(&config)?;
     if (host.plan.mode() == Mode::Off) != saved.is_off() {
         return Err(Error::new(format!("cannot {action}: a guest cannot gain or lose its PMU"))
             .try_this(format!("--pmu mode={}, which it was saved in", saved.mode.0))
@@ -87,7 +87,7 @@ pub fn restore<T>(
 
     let prepared = prepare(&config)?;
     let mut gap = Ok(Duration::ZERO);
-    let mut vm = Vm::new(host, config, options, notify, |vm, _| {
+    let mut vm = Vm::on_kvm(host, config, options, notify, |vm, _| {
         memory.load_into(&vm.memory).cannot(&action).map_err(unusable)?;
         let create = |(index, state): (u32, &VcpuState)| {
             vm.create_vcpu(index, &state.cpuid(&vm.host.cpuid, &vm.pmu)?)
@@ -100,10 +100,11 @@ pub fn restore<T>(
         created.iter().zip(&vcpus).try_for_each(|(vcpu, state)| state.restore(vcpu, gap))?;
         Ok(created)
     })?;
-    vm.vcpus.each(move |vcpu| vcpus[vcpu.index as usize].restore_pmu(vcpu))?;
-    vm_state.restore(&vm.kvm.fd, gap.inspect_err(|notice| notify(notice)).unwrap_or_default())?;
+    vm.vcpus()?.each(move |vcpu| vcpus[vcpu.index as usize].restore_pmu(vcpu))?;
+    vm_state
+        .restore(&vm.kvm()?.fd, gap.inspect_err(|notice| notify(notice)).unwrap_or_default())?;
     vm.devices.restore(devices)?;
-    if !vm.devices.reseed(&vm.kvm.memory)? {
+    if !vm.devices.reseed(vm.memory())? {
         notify(
             "the guest's random numbers may repeat those of other restores until it reseeds, as Linux does each minute; boot it in this release, with a kernel that has VMGENID",
         );

@@ -130,7 +130,7 @@ impl Symbols {
                     in_program(&mut self.guest, tally, layer, place, address)
                 });
             }
-            Layer::Vmm => {
+            Layer::Vmm | Layer::Translator => {
                 let mapping = self.vmm_mappings.iter().find(|mapping| mapping.holds(address));
                 return mapping.map_or(Vec::new(), |mapping| {
                     in_program(&mut self.host, tally, layer, (0, mapping), address)
@@ -171,7 +171,7 @@ fn in_program(
             // The kernel made it, as with `[vdso]`.
             _ if path.is_relative() => short.to_string(),
             Missing::File => {
-                let remedy = if layer == Layer::Vmm { "put it back" } else { "give --guest-root" };
+                let remedy = if layer == Layer::GuestUser { "give --guest-root" } else { "put it back" };
                 tally.warn_of_file(format!("{path:?} is missing or is another build, so it shows addresses; {remedy}"));
                 at_offset()
             }

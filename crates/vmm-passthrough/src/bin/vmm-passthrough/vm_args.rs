@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use vmm::Fs;
-use vmm_passthrough::{Config, Disk, Energy, Net, Profile, Seccomp, Serial};
+use vmm_passthrough::{Config, Disk, Energy, Hypervisor, Net, Profile, Seccomp, Serial};
 use vpmu_core::{EventFilter, Request};
 
 use crate::cloud_hypervisor;
@@ -35,6 +35,10 @@ pub struct VmArgs {
     /// More arguments for the kernel
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     cmdline: Option<String>,
+    /// What runs the guest: kvm; qemu, whose translator needs no /dev/kvm; or auto, which takes QEMU
+    /// where KVM cannot be used
+    #[arg(long, value_name = "WHICH", default_value = "auto", value_parser = values::hypervisor)]
+    hypervisor: Hypervisor,
     #[arg(long, value_name = "boot=N", value_parser = bytes(values::cpus))]
     #[arg(
         help = "vCPUs, and the host CPUs for each: boot=2,affinity=[0@[2],1@[3-5]] [default: boot=1]"
@@ -65,7 +69,7 @@ pub struct VmArgs {
     /// Give the guest the real counters: direct mode, or deferred where no more is permitted
     #[arg(long)]
     pmu_passthrough: bool,
-    /// The guest's PMU: mode=off, emulated, mediated, deferred, direct, trusted or auto; lbr=on for
+    /// The guest's PMU: mode=off, emulated, mediated, deferred, direct, trusted, software or auto; lbr=on for
     /// branch records; scope=domain to count the host's work for it too; and the events that it
     /// may count: allow=EVENT,... and deny=EVENT,... [default: mode=off; auto with run and stat]
     #[arg(long, value_name = "mode=MODE", value_parser = bytes(values::pmu))]
@@ -124,6 +128,7 @@ impl VmArgs {
             EventFilter::new(allow.as_deref(), &deny.unwrap_or_default())
                 .unwrap_or_else(|error| refuse(error))
         });
+        config.hypervisor = self.hypervisor;
         config.kernel = self.kernel;
         config.initramfs = self.initramfs;
         config.cmdline = self.cmdline.unwrap_or_default();

@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vmm::Measurement;
 use vmm_error::{Context, Error, Remedy, Result, printable};
-use vpmu_core::Cpu;
+use vpmu_core::Mode;
 
 const FORMAT_VERSION: u64 = 1;
 /// A command line is no longer than a few megabytes, and it is all that grows.
 const MAX_SIZE: u64 = 16 << 20;
+const IN_SOFTWARE: &str = "counted in software, under translation: these are not hardware figures";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -28,6 +29,8 @@ pub struct Record {
 struct Pmu {
     mode: String,
     provider: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    note: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -57,11 +60,12 @@ impl Pmu {
 impl Record {
     pub fn new(command: Vec<String>, measurement: &Measurement) -> Self {
         let provider = json!(measurement.provider).as_str().map(Into::into);
-        let pmu = Pmu { mode: measurement.mode.to_string(), provider };
+        let note = (measurement.mode == Mode::Software).then(|| IN_SOFTWARE.into());
+        let pmu = Pmu { mode: measurement.mode.to_string(), provider, note };
         Self {
             format_version: FORMAT_VERSION,
             command,
-            cpu: Cpu::probe().model,
+            cpu: measurement.cpu.clone(),
             pmu,
             counts: measurement.counts,
         }
@@ -105,6 +109,7 @@ impl Record {
             });
             table += &format!("{name:<14}{count:>18}{}\n", more.unwrap_or_default());
         }
+        table.extend(self.pmu.note.iter().map(|note| format!("({note})\n")));
         table
     }
 }

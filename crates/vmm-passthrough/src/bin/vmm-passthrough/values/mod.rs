@@ -8,7 +8,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use vmm::{Forward, Fs, MacAddress};
-use vmm_passthrough::{Delegation, Disk, Energy, Net, Profile, Restore, Seccomp, Serial, Tracer};
+use vmm_passthrough::{
+    Delegation, Disk, Energy, Hypervisor, Net, Profile, Restore, Seccomp, Serial, Tracer,
+};
 use vpmu_core::{Event, Request, Scope};
 
 pub use self::cpus::{Cpus, cpus};
@@ -203,6 +205,15 @@ pub fn energy(text: &OsStr) -> Result<Energy> {
     energy.tells_guest = guest.switch()?.unwrap_or(false);
     (energy.out, energy.vm) = (out.path(), vm.text());
     Ok(energy)
+}
+
+pub fn hypervisor(text: &str) -> Result<Hypervisor> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "auto" => Ok(Hypervisor::Auto),
+        "kvm" => Ok(Hypervisor::Kvm),
+        "qemu" => Ok(Hypervisor::Qemu),
+        _ => Err("use kvm, qemu or auto".into()),
+    }
 }
 
 pub fn seccomp(text: &str) -> Result<Seccomp> {

@@ -70,7 +70,7 @@ impl Events {
     }
 }
 
-/// One of the PMU's MSRs. A counter has its place in [`Pmu::counters`].
+/// One of the PMU's MSRs. The fixed counters are numbered after the general ones.
 #[derive(Clone, Copy, Debug)]
 pub enum Register {
     Counter(usize),

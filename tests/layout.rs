@@ -37,6 +37,9 @@ fn read(folder: &Path, parent: &[String], imports: &mut Imports) {
             read(&path, &module, imports);
             continue;
         }
+        if path.extension().unwrap() != "rs" {
+            continue;
+        }
         let items = syn::parse_file(&fs::read_to_string(&path).unwrap()).unwrap().items;
         let paths = items.iter().flat_map(|item| match item {
             Item::Use(import) => flatten(&module, &import.tree),
@@ -63,7 +66,15 @@ fn in_rings(imports: &Imports) -> BTreeSet<&Module> {
 #[test]
 fn no_module_of_the_vmm_is_in_a_ring() {
     let binary = "vmm-passthrough/src/bin/vmm-passthrough";
-    for folder in ["agent/src", "devices/src", "observe/src", "perf-data/src", "vmm/src", binary] {
+    for folder in [
+        "agent/src",
+        "devices/src",
+        "observe/src",
+        "perf-data/src",
+        "tcg-plugin/src",
+        "vmm/src",
+        binary,
+    ] {
         let mut imports = Imports::new();
         read(&lab::build::workspace().join("crates").join(folder), &[], &mut imports);
         assert!(imports.len() > 2);

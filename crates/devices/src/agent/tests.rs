@@ -41,9 +41,12 @@ impl Guest {
 
 #[test]
 fn command_of_each_version_gets_its_input_and_gives_its_status() {
-    for (port, header, reply_header) in
-        [(0x610, &[][..], &[][..]), (PORT, &[0, 2], &[1, 3]), (PORT, &[0, 3], &[1, 3])]
-    {
+    for (port, header, reply_header) in [
+        (0x610, &[][..], &[][..]),
+        (PORT, &[0, 2], &[1, 4]),
+        (PORT, &[0, 3], &[1, 4]),
+        (PORT, &[0, 4], &[1, 4]),
+    ] {
         let guest = Guest::new();
         guest.call(port, &[header, &[0]].concat());
         guest.agent.command().unwrap().send_input(b"hi");
@@ -82,7 +85,7 @@ fn version_1_describes_processes_and_reads_energy_at_its_own_ports() {
 #[test]
 fn newer_agent_is_told_the_version_and_nonsense_ends_a_command() {
     let guest = Guest::new();
-    assert!(guest.call(PORT, &[0, 4, 9, 7]).starts_with(&[1, 3]));
+    assert!(guest.call(PORT, &[0, 5, 9, 7]).starts_with(&[1, 4]));
     assert!(!guest.exit.is_requested());
     guest.call(PORT, &[0, 2, 99]);
     let Some(ExitReason::Failed(error)) = guest.exit.take_reason() else { panic!("it goes on") };

@@ -71,9 +71,9 @@ fn pmu_mode_of_a_running_vm_changes_and_the_metrics_show_it() {
     let session = Intel.succeed(&with_api(
         "--kernel /lab/run/sample_forever --memory size=64M --pmu mode=deferred",
         r#"read -r _ < output; api PUT vm.pmu '{"mode": "direct"}'; api PUT vm.pmu '{"mode": "off"}'
-           usleep 100; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,
+           api PUT vm.pmu '{"mode": "software"}'; usleep 100; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,
     ));
-    assert_eq!(session.figures("vm.pmu"), [204, 409, 200]);
+    assert_eq!(session.figures("vm.pmu"), [204, 409, 409, 200]);
     let pmu = body(&session, "vm.pmu=200", 0);
     assert_eq!(pmu["mode"], "direct");
     for route in ["trapped", "direct"] {

@@ -18,6 +18,7 @@ pub const RTC_PORTS: Range<u16> = 0x70..0x72;
 pub struct Settings {
     /// The descriptor of the first vCPU's socket. The others follow it.
     pub first_socket: u32,
+    pub vcpus: u32,
     pub tsc_khz: u32,
     pub has_pmu: bool,
     /// The time between two samples of a vCPU's thread, or zero for no samples.
@@ -26,8 +27,12 @@ pub struct Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { first_socket, tsc_khz, has_pmu, sample_microseconds } = *self;
-        write!(out, "settings={first_socket}:{tsc_khz}:{}:{sample_microseconds}", u8::from(has_pmu))
+        let Self { first_socket, vcpus, tsc_khz, has_pmu, sample_microseconds } = *self;
+        write!(
+            out,
+            "settings={first_socket}:{vcpus}:{tsc_khz}:{}:{sample_microseconds}",
+            u8::from(has_pmu)
+        )
     }
 }
 
@@ -37,6 +42,7 @@ impl Settings {
         let mut next = || numbers.next()?.parse().ok();
         Some(Self {
             first_socket: next()?,
+            vcpus: next()?,
             tsc_khz: next()?,
             has_pmu: next()? != 0,
             sample_microseconds: next()?,
@@ -168,8 +174,13 @@ mod tests {
         ] {
             assert_eq!(Request::decode(&request.encode()), Some(request));
         }
-        let settings =
-            Settings { first_socket: 9, tsc_khz: 2_400_001, has_pmu: true, sample_microseconds: 5 };
+        let settings = Settings {
+            first_socket: 9,
+            vcpus: 3,
+            tsc_khz: 2_400_001,
+            has_pmu: true,
+            sample_microseconds: 5,
+        };
         assert_eq!(Settings::parse(&settings.to_string()), Some(settings));
     }
 

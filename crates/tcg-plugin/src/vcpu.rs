@@ -3,7 +3,7 @@
 use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_uint};
 use core::slice;
-use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use crate::decode::Destination;
 use crate::os;
@@ -50,6 +50,7 @@ pub struct Words {
 pub struct Plugin {
     pub settings: Settings,
     scoreboard: Handle,
+    vcpus_set_up: AtomicU32,
 }
 
 struct Slot<T>(UnsafeCell<Option<T>>);
@@ -68,13 +69,18 @@ impl Plugin {
         // SAFETY: nothing else runs yet.
         unsafe {
             let scoreboard = qemu_plugin_scoreboard_new(size_of::<Words>());
-            *PLUGIN.0.get() = Some(Self { settings, scoreboard });
+            *PLUGIN.0.get() = Some(Self { settings, scoreboard, vcpus_set_up: 0.into() });
         }
     }
 
     pub fn get() -> &'static Self {
         // SAFETY: it does not change once there are callbacks.
         unsafe { &*PLUGIN.0.get() }.as_ref().expect("the plugin is set up")
+    }
+
+    /// Until then QEMU may have to stop every vCPU between two blocks, to move the scoreboard.
+    pub fn has_all_vcpus(&self) -> bool {
+        self.vcpus_set_up.load(SeqCst) == self.settings.vcpus
     }
 
     /// The word at this offset in [`Words`], for translated code.
@@ -133,6 +139,7 @@ impl Vcpu {
             let vcpu = Self { index, state: State::default(), handles, buffer: g_byte_array_new() };
             *VCPUS[index as usize].0.get() = Some(vcpu);
         }
+        Plugin::get().vcpus_set_up.fetch_add(1, SeqCst);
     }
 
     /// Does nothing if the vCPU is not set up yet.

@@ -59,6 +59,7 @@ fn attempt(mode: Mode) -> &'static str {
     match mode {
         Mode::Off => "turn the PMU off",
         Mode::Emulated => "emulate a PMU",
+        Mode::Software => "count in software",
         _ => "pass the PMU through",
     }
 }

@@ -86,7 +86,7 @@ impl VmPmu {
     pub fn change_mode(&mut self, vm: &impl AsRawFd, mode: Mode) -> Result<(), Error> {
         let refusal = if (mode == Mode::Off) != (self.mode == Mode::Off) {
             Some(Refusal::FixedByCpuid)
-        } else if mode != Mode::Off && self.host.shim.is_some() {
+        } else if !matches!(mode, Mode::Off | Mode::Software) && self.host.shim.is_some() {
             // Emulation is asked for too, or the host's default mode would apply.
             let answer =
                 abi::enable(vm, mode, self.scope).map_err(Error::during("set the PMU's mode"))?;

@@ -27,6 +27,16 @@ fn guest_has_its_devices_high_memory_input_and_the_hosts_time() {
     );
 }
 
+/// QEMU stops every vCPU at the start of the 129th, by when the first is at its port.
+#[test]
+#[ignore = "needs the lab"]
+fn first_vcpu_does_not_hold_up_the_start_of_the_last() {
+    assert_eq!(
+        without_kvm("vmm-passthrough --hypervisor qemu --kernel power_off --cpus boot=129").status,
+        0
+    );
+}
+
 #[test]
 #[ignore = "needs the lab"]
 fn each_bad_end_of_the_guest_is_told_apart() {

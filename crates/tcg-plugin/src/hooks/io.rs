@@ -5,7 +5,7 @@ use super::counting::end_block;
 use super::site::Site;
 use crate::decode::{Destination, Instruction};
 use crate::protocol::{Access, MMIO, RTC_PORTS, Request};
-use crate::vcpu::{Jump, Register, Vcpu};
+use crate::vcpu::{Jump, Plugin, Register, Vcpu};
 
 struct PortAccess {
     is_out: bool,
@@ -34,6 +34,10 @@ impl PortAccess {
 }
 
 pub fn before_port(vcpu: &mut Vcpu, site: Site) -> Jump {
+    // The VMM answers only once every vCPU has started, and waiting for it here could hold one up.
+    if !Plugin::get().has_all_vcpus() {
+        return Some(site.next_address(vcpu) - site.length());
+    }
     vcpu.state.tss_reads = 0;
     let io_privilege_level = vcpu.read(Register::Eflags) >> 12 & 3;
     (vcpu.privilege_level() <= io_privilege_level).then_some(())?;

@@ -41,7 +41,9 @@ pub fn start_timer(vcpu: &Vcpu) {
 }
 
 extern "C" fn on_signal(_: c_int, info: &timer::SignalInfo, context: &timer::Context) {
-    if let Some(index) = info.value().filter(|_| !context.was_asleep()) {
+    if let Some(index) =
+        info.value().filter(|_| Plugin::get().has_all_vcpus() && !context.was_asleep())
+    {
         let words = Plugin::get().words(index);
         words.was_in_kernel.store(context.was_in_system_call(), Relaxed);
         words.host_rip.store(context.rip, Relaxed);

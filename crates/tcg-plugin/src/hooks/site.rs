@@ -30,7 +30,7 @@ impl Site {
         Self(start | (address & PAGE_MASK) << 48 | (length as u64) << 60)
     }
 
-    fn length(self) -> u64 {
+    pub fn length(self) -> u64 {
         self.0 >> 60
     }
 

@@ -92,6 +92,7 @@ impl Process {
         let (rom, log) = (memory_file("rom", launch.rom)?, memory_file("qemu-log", b"")?);
         let settings = Settings {
             first_socket: their_vcpus[0].as_raw_fd().cast_unsigned(),
+            vcpus: cpus,
             ..launch.settings
         };
         let path = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());

@@ -7,7 +7,7 @@ set -e
 root=$(mktemp -d)
 mount -t tmpfs -o size=100%,mode=755 system "$root"
 trap 'umount -l "$root"; rmdir "$root"' EXIT
-tar -xozf system.tar.gz --exclude="./dev/*" -C "$root"
+tar -xzf system.tar.gz -C "$root"
 cp "$(which vmm-passthrough)" stopwatch "$root/usr/local/bin"
 for folder in /dev /proc /sys ${2:+"$2"}; do
 	mkdir -p "$root$folder"

@@ -110,7 +110,7 @@ fn options_that_cannot_be_met() {
 fn misspelt_option_or_value() {
     for (options, hint) in [
         ("--pmu-passthru", "--pmu-passthrough"),
-        ("--pmu mode=drect", "direct, trusted or auto"),
+        ("--pmu mode=drect", "trusted, software or auto"),
         ("--pmu deny=cycels", "cache-misses"),
         ("--pmu lbr=maybe", "use on or off"),
         ("--pmu scope=host", "use guest or domain"),

@@ -8,6 +8,24 @@ type Shares = BTreeMap<String, f64>;
 
 const UNNAMED: &str = "(no name)";
 
+/// Perf leaves some names of Rust's earlier scheme as its demangler of C++ made them, with the hash.
+fn mangled_again(name: &str) -> String {
+    let is_hash = |part: &str| part.len() == 16 && u64::from_str_radix(part, 16).is_ok();
+    if !name.rsplit_once("::h").is_some_and(|(_, last)| is_hash(last)) {
+        return name.into();
+    }
+    format!(
+        "_ZN{}E",
+        String::from_iter(name.split("::").map(|part| format!("{}{part}", part.len())))
+    )
+}
+
+#[test]
+fn closure_that_perf_leaves_half_demangled_is_compared_by_its_name() {
+    let perfs = "std::rt::lang_start::_$u7b$$u7b$closure$u7d$$u7d$::h27396c6b55888daa";
+    assert!(shares([(perfs, "1")].into_iter()).contains_key("std::rt::lang_start::{{closure}}"));
+}
+
 fn shares<'a>(weights: impl Iterator<Item = (&'a str, &'a str)>) -> Shares {
     let mut shares = Shares::new();
     for (name, weight) in weights {
@@ -18,7 +36,7 @@ fn shares<'a>(weights: impl Iterator<Item = (&'a str, &'a str)>) -> Shares {
         let name = if is_address || is_stub {
             UNNAMED.into()
         } else {
-            format!("{:#}", rustc_demangle::demangle(name))
+            format!("{:#}", rustc_demangle::demangle(&mangled_again(name)))
         };
         // A semicolon cannot be part of a folded stack's frame.
         *shares.entry(name.replace(';', ":")).or_default() += weight.parse::<f64>().unwrap();

@@ -23,11 +23,18 @@ fn documented_steps() -> [String; 4] {
     blocks.map(String::from).collect::<Vec<_>>().try_into().unwrap()
 }
 
-/// Makes `cargo install` put its binary in `root`, and keep its build for the next time.
-fn installing_into<'a>(command: &'a mut Command, root: &Path) -> &'a mut Command {
+/// Makes `cargo install` put its binary in `root`, and keep its build for the next time in `target/BUILD`.
+fn installing_into<'a>(command: &'a mut Command, root: &Path, build: &str) -> &'a mut Command {
     command
         .env("CARGO_INSTALL_ROOT", root)
-        .env("CARGO_TARGET_DIR", workspace().join("target/install"))
+        .env("CARGO_TARGET_DIR", workspace().join("target").join(build))
+}
+
+/// Options that select each of the workspace's crates that the VMM is built from.
+fn own_packages() -> Vec<String> {
+    let tree = capture(cargo().args(["tree", "--prefix=none", "-p", "vmm-passthrough"])).unwrap();
+    let own = tree.lines().filter(|line| line.contains(workspace().to_str().unwrap()));
+    own.map(|line| format!("--package={}", line.split(' ').next().unwrap())).collect()
 }
 
 /// Runs one of the scripts of tests/debian in a fresh system, as compiling KVM would take the emulator
@@ -111,7 +118,7 @@ fn manuals_steps_on_debians_own_kernel_end_in_a_direct_profile() {
     shell.args(["-ec", &in_checkout]).current_dir(workspace());
     {
         let _alone = PACKAGE.lock().unwrap();
-        capture(installing_into(&mut shell, folder.path())).unwrap();
+        capture(installing_into(&mut shell, folder.path(), "install")).unwrap();
     }
 
     fs::create_dir(path("checkout")).unwrap();
@@ -164,7 +171,12 @@ fn cargo_installs_from_a_git_url() {
     let (root, url) = (TempDir::new().unwrap(), format!("file://{}", workspace().display()));
     let mut install = cargo();
     install.args(["install", "--locked", "--git", &url, "vmm-passthrough"]);
-    capture(installing_into(&mut install, root.path())).unwrap();
+    // Cargo never looks for changes in its own checkouts, so it would reuse another commit's crates.
+    let mut clean = cargo();
+    clean.args(["clean", "--release"]).args(own_packages());
+    for command in [&mut clean, &mut install] {
+        capture(installing_into(command, root.path(), "install-from-git")).unwrap();
+    }
     check_installed(root.path());
 }
 
@@ -174,10 +186,7 @@ fn cargo_installs_from_the_packaged_crates() {
     let root = TempDir::new().unwrap();
     let mut package = cargo();
     package.args(["package", "--no-verify", "--allow-dirty", "--exclude-lockfile"]);
-    let tree = capture(cargo().args(["tree", "--prefix=none", "-p", "vmm-passthrough"])).unwrap();
-    for own in tree.lines().filter(|line| line.contains(workspace().to_str().unwrap())) {
-        package.args(["-p", own.split(' ').next().unwrap()]);
-    }
+    package.args(own_packages());
     capture(package.arg("--target-dir").arg(root.path())).unwrap();
 
     let unpacked = |name: &str| root.path().join(format!("{name}-{}", env!("CARGO_PKG_VERSION")));
@@ -193,6 +202,6 @@ fn cargo_installs_from_the_packaged_crates() {
         // In place of a registry.
         install.arg("--config").arg(format!("patch.crates-io.{name}.path={:?}", unpacked(&name)));
     }
-    capture(installing_into(&mut install, root.path())).unwrap();
+    capture(installing_into(&mut install, root.path(), "install")).unwrap();
     check_installed(root.path());
 }

@@ -83,7 +83,7 @@ impl Bench {
             format!(r#"stopwatch sh -c "{launcher} /boot/vmlinuz-* -- true && echo {name}";"#)
         });
         let output = self.output(&format!(
-            "unshare --map-root-user --mount ./in_system 'cd /root; {}' '{}'",
+            "TAR_OPTIONS='--exclude=./dev/* --no-same-owner' unshare --map-root-user --mount ./in_system 'cd /root; {}' '{}'",
             round.concat().repeat(3),
             build::cache_folder()?.display()
         ))?;

@@ -13,7 +13,7 @@ use crate::comparison::{figure, share_in, system_with_virtme_ng, worst_share_err
 const RUN: &str = r#"vmm-passthrough run --hypervisor qemu --kernel "$KERNEL""#;
 const STAT: &str = r#"vmm-passthrough stat --hypervisor qemu --kernel "$KERNEL""#;
 /// Each way of running a workload gets this many turns, between those of the others.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 7;
 
 /// A real program, and the worst case for a cost on each block: a loop of two instructions.
 const WORKLOADS: [(&str, &str); 2] = [
@@ -84,7 +84,7 @@ impl Bench {
         });
         let output = self.output(&format!(
             "TAR_OPTIONS='--exclude=./dev/* --no-same-owner' unshare --map-root-user --mount ./in_system 'cd /root; {}' '{}'",
-            round.concat().repeat(3),
+            round.concat().repeat(2),
             build::cache_folder()?.display()
         ))?;
         let least = |name| {

@@ -84,12 +84,15 @@ pub fn describe_this_guest() -> Result<Infallible, Error> {
 pub struct Background {
     /// Each order is the end of a channel, which the thread drops when it has caught up.
     orders: Option<Sender<Sender<()>>>,
+    /// A translated guest does a tenth of the work in the same time, and each round costs it ten times more.
+    pub is_translated: bool,
 }
 
 impl Background {
     pub fn catch_up(&mut self) -> io::Result<()> {
         if self.orders.is_none() {
-            self.orders = Some(Self::spawn()?);
+            self.orders =
+                Some(Self::spawn(if self.is_translated { 10 * INTERVAL } else { INTERVAL })?);
         }
         self.finish();
         Ok(())
@@ -103,13 +106,13 @@ impl Background {
         }
     }
 
-    fn spawn() -> io::Result<Sender<Sender<()>>> {
+    fn spawn(interval: Duration) -> io::Result<Sender<Sender<()>>> {
         let (mut describer, (orders, inbox)) = (Describer::new(Link::open()?), mpsc::channel());
         thread::Builder::new().spawn(move || {
             // Otherwise this thread could swallow the SIGCHLD that init waits for.
             SigSet::all().thread_block()?;
             loop {
-                let patience = if describer.watcher.is_some() { INTERVAL } else { Duration::MAX };
+                let patience = if describer.watcher.is_some() { interval } else { Duration::MAX };
                 let _order = match inbox.recv_timeout(patience) {
                     Err(RecvTimeoutError::Disconnected) => return io::Result::Ok(()),
                     order => order,

@@ -55,19 +55,21 @@ fn do_job(link: &mut Link) -> io::Result<u8> {
     {
         link.call(&Request::Notice(&format!("the guest's {interface} was not set up: {error}")))?;
     }
-    let (mut describer, mut perf_limits) = (Background::default(), &job.perf_limits[..]);
+    let mut describer = Background::default();
     loop {
         match link.call(&Request::Poll { wants_input: false })? {
             Reply::Describe => describer.catch_up()?,
             Reply::Reseed(seed) => reseed(link, seed)?,
             Reply::Translated(time) => {
                 clock_settime(ClockId::CLOCK_REALTIME, time.into())?;
-                perf_limits = &[];
+                describer.is_translated = true;
             }
             _ => break,
         }
     }
-    apply_settings(perf_limits);
+    if !describer.is_translated {
+        apply_settings(&job.perf_limits);
+    }
     let readers = job.in_place.as_ref().map(|_| kernel_symbols::Readers::watch());
     let counters = job.counts.then(Counters::open).transpose()?;
     let status = Running::start(&job)?.relay_until_exit(link, &mut describer)?;

@@ -16,6 +16,7 @@ mod os;
 pub mod pmu;
 pub mod protocol;
 mod qemu;
+pub mod stack;
 mod tally;
 mod timer;
 mod vcpu;

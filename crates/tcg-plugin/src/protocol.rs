@@ -6,6 +6,8 @@
 use core::fmt;
 use core::ops::Range;
 
+use crate::stack::MAX_FRAMES;
+
 /// The oldest QEMU whose plugin interface has version 7.
 pub const OLDEST_QEMU: (u32, u32) = (11, 1);
 pub const MAX_VCPUS: usize = 254;
@@ -58,20 +60,19 @@ pub struct Access {
     pub size: usize,
 }
 
-/// Where a vCPU's thread was.
+/// Where a vCPU's thread was. The frames of the guest's stack follow it, a word for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sample {
-    /// The CPU time that it has taken since its last sample.
+    /// By `CLOCK_MONOTONIC_RAW`, in nanoseconds.
+    pub time: u64,
+    /// The CPU time that the thread has taken since its last sample.
     pub nanoseconds: u64,
     /// The code at `host_rip` was in a system call.
     pub in_kernel: bool,
     pub host_rip: u64,
-    /// The guest's registers at the end of the block that it was running.
-    pub rip: u64,
-    pub rsp: u64,
-    pub rbp: u64,
     pub cr3: u64,
-    pub cs: u64,
+    /// How many frames are the kernel's, and how many then user mode's.
+    pub frames: [usize; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,15 +85,16 @@ pub enum Request {
     UnknownEvent(u64),
     Read(Access),
     Write(Access, u64),
+    /// A notice too, as waking the VMM and then the vCPU can take most of a millisecond.
     Sample(Sample),
 }
 
-const WORDS: usize = 9;
+const WORDS: usize = 8;
 pub type Message = [u8; WORDS * size_of::<u64>()];
 
 impl Request {
     pub fn is_notice(self) -> bool {
-        matches!(self, Self::Started(_) | Self::Dormant(_) | Self::UnknownEvent(_))
+        !matches!(self, Self::Read(_) | Self::Write(..))
     }
 
     pub fn encode(self) -> Message {
@@ -106,9 +108,16 @@ impl Request {
             Self::Write(Access { is_port, address, size }, value) => {
                 &[4, is_port.into(), address, size as u64, value]
             }
-            Self::Sample(Sample { nanoseconds, in_kernel, host_rip, rip, rsp, rbp, cr3, cs }) => {
-                &[5, nanoseconds, in_kernel.into(), host_rip, rip, rsp, rbp, cr3, cs]
-            }
+            Self::Sample(Sample { time, nanoseconds, in_kernel, host_rip, cr3, frames }) => &[
+                5,
+                time,
+                nanoseconds,
+                in_kernel.into(),
+                host_rip,
+                cr3,
+                frames[0] as u64,
+                frames[1] as u64,
+            ],
         };
         let mut message = [0; size_of::<Message>()];
         for (bytes, word) in message.as_chunks_mut().0.iter_mut().zip(words) {
@@ -132,16 +141,12 @@ impl Request {
             [4, is_port, address, size, value, ..] => {
                 Self::Write(access(is_port, address, size)?, value)
             }
-            [5, nanoseconds, in_kernel, host_rip, rip, rsp, rbp, cr3, cs] => Self::Sample(Sample {
-                nanoseconds,
-                in_kernel: in_kernel != 0,
-                host_rip,
-                rip,
-                rsp,
-                rbp,
-                cr3,
-                cs,
-            }),
+            [5, time, nanoseconds, in_kernel, host_rip, cr3, kernel, user] => {
+                let count =
+                    |frames: u64| frames.try_into().ok().filter(|&frames| frames <= MAX_FRAMES);
+                let (frames, in_kernel) = ([count(kernel)?, count(user)?], in_kernel != 0);
+                Self::Sample(Sample { time, nanoseconds, in_kernel, host_rip, cr3, frames })
+            }
             _ => return None,
         })
     }
@@ -155,14 +160,12 @@ mod tests {
     fn all_that_is_sent_arrives_unchanged() {
         let access = Access { is_port: true, address: 0x3f8, size: 2 };
         let sample = Sample {
+            time: 1,
             nanoseconds: 2,
             in_kernel: true,
             host_rip: 3,
-            rip: 4,
-            rsp: 5,
-            rbp: 6,
-            cr3: 7,
-            cs: 8,
+            cr3: 4,
+            frames: [5, 6],
         };
         for request in [
             Request::Started(7),

@@ -121,6 +121,11 @@ unsafe extern "C" {
         bytes: *mut Array<u8>,
         length: usize,
     ) -> c_int;
+    pub fn qemu_plugin_read_memory_vaddr(
+        address: u64,
+        bytes: *mut Array<u8>,
+        length: usize,
+    ) -> bool;
     pub fn qemu_plugin_write_memory_hwaddr(address: u64, bytes: *mut Array<u8>) -> c_int;
     /// Leaves by `longjmp`, so no frame between it and QEMU may have anything to drop.
     pub fn qemu_plugin_set_pc(address: u64) -> !;

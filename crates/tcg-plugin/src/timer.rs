@@ -1,4 +1,4 @@
-//! A thread's CPU time, and a timer that signals it. The structures are those of Linux on x86-64.
+//! Clocks, and a timer that signals a thread. The structures are those of Linux on x86-64.
 
 use core::ffi::c_int;
 use core::ptr;
@@ -18,7 +18,8 @@ const SI_TIMER: c_int = -2;
 const NANOSECONDS: u64 = 1_000_000_000;
 
 const CLOCK_MONOTONIC: usize = 1;
-const CLOCK_THREAD_CPUTIME_ID: usize = 3;
+pub const CLOCK_THREAD_CPUTIME_ID: usize = 3;
+pub const CLOCK_MONOTONIC_RAW: usize = 4;
 
 /// The start of `siginfo_t`.
 #[repr(C)]
@@ -76,16 +77,11 @@ unsafe extern "C" {
     fn sigaction(signal: c_int, action: &Action, old: *mut Action) -> c_int;
 }
 
-/// The calling thread's CPU time, in nanoseconds.
-pub fn cpu_time() -> u64 {
+/// In nanoseconds.
+pub fn read_clock(clock: usize) -> u64 {
     let mut time = [0_u64; 2];
     // SAFETY: the array is laid out as `struct timespec`.
-    unsafe {
-        syscall(
-            CLOCK_GETTIME,
-            [CLOCK_THREAD_CPUTIME_ID, time.as_mut_ptr().expose_provenance(), 0, 0],
-        )
-    };
+    unsafe { syscall(CLOCK_GETTIME, [clock, time.as_mut_ptr().expose_provenance(), 0, 0]) };
     time[0] * NANOSECONDS + time[1]
 }
 

@@ -218,20 +218,40 @@ impl Vcpu {
         )
     }
 
-    /// Writes four bytes likewise.
+    /// The word at a virtual address, unless nothing is mapped there.
+    pub fn peek(&mut self, address: u64) -> Option<u64> {
+        let mut is_mapped = false;
+        let word = self.exchange(&[], |buffer| {
+            // SAFETY: QEMU sizes the buffer.
+            is_mapped = unsafe { qemu_plugin_read_memory_vaddr(address, buffer, size_of::<u64>()) };
+            true
+        });
+        is_mapped.then_some(word)
+    }
+
+    /// Writes four bytes at a physical address.
     pub fn store(&mut self, address: u64, value: u64) {
         // SAFETY: QEMU reads only the buffer.
         let write = |buffer| unsafe { qemu_plugin_write_memory_hwaddr(address, buffer) } == 0;
         self.exchange(&value.to_le_bytes()[..4], write);
     }
 
+    fn socket(&self) -> u32 {
+        Plugin::get().settings.first_socket + self.index
+    }
+
+    pub fn send(&self, bytes: &[u8]) {
+        os::write_all(self.socket(), bytes).unwrap_or_else(|| os::die("the VMM has gone"));
+    }
+
     /// Returns the VMM's answer, or zero for a notice.
     pub fn ask(&self, request: Request) -> u64 {
-        let (socket, mut answer) = (Plugin::get().settings.first_socket + self.index, [0; 8]);
-        let expected = if request.is_notice() { 0 } else { answer.len() };
-        os::write_all(socket, &request.encode())
-            .and_then(|()| os::read_exact(socket, &mut answer[..expected]))
-            .unwrap_or_else(|| os::die("the VMM has gone"));
+        let mut answer = [0; size_of::<u64>()];
+        self.send(&request.encode());
+        if !request.is_notice() {
+            os::read_exact(self.socket(), &mut answer)
+                .unwrap_or_else(|| os::die("the VMM has gone"));
+        }
         u64::from_le_bytes(answer)
     }
 }

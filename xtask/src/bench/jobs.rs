@@ -107,8 +107,10 @@ pub enum Group {
     Launch,
     /// What --profile and --energy cost a guest that computes
     Observers,
-    /// Guests without KVM, directly on this machine; it needs mmdebstrap and an idle machine
+    /// Counting and profiles without KVM, directly on this machine, which should be idle
     Translation,
+    /// Likewise, `stat` beside cachegrind and `run` beside virtme-ng; it needs mmdebstrap
+    Cachegrind,
 }
 
 fn mode_of(column: &str) -> &str {
@@ -272,7 +274,7 @@ impl Group {
                     job("microvm", column, HostCommand::bare(text))
                 })
                 .into(),
-            Self::Translation => Vec::new(),
+            Self::Translation | Self::Cachegrind => Vec::new(),
             Self::Launch => {
                 let launchers = [
                     (OURS, "vmm-passthrough run --memory size=512M --kernel"),

@@ -47,10 +47,13 @@ pub fn run(args: &Args) -> Result<()> {
     let mut tables = tables::all(&results, scale);
     tables.extend(machine_tables::all(&results));
     let mut targets = if site == Site::Lab { targets::all(&results, scale) } else { Vec::new() };
-    // This takes wall time, so it comes when all else has ended.
+    // These take wall time, so they come when all else has ended.
     if groups.contains(&Group::Translation) {
-        let (of_translation, its_targets) = translation::measure()?;
-        tables.extend(of_translation);
+        targets.extend(translation::overheads()?);
+    }
+    if groups.contains(&Group::Cachegrind) {
+        let (table, its_targets) = translation::rivals()?;
+        tables.push(table);
         targets.extend(its_targets);
     }
     tables.push(targets::table(&targets));

@@ -1,5 +1,6 @@
 //! Guests without KVM, measured in wall time directly on this machine.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -8,17 +9,17 @@ use lab::build::{self, Step};
 
 use super::table::Table;
 use super::targets::Target;
-use crate::comparison::{figure, share_in, system_with_virtme_ng, worst_share_error};
+use crate::comparison::{CALL_TREE, figure, share_in, system_with_virtme_ng, worst_share_error};
 
 const RUN: &str = r#"vmm-passthrough run --hypervisor qemu --kernel "$KERNEL""#;
 const STAT: &str = r#"vmm-passthrough stat --hypervisor qemu --kernel "$KERNEL""#;
 /// Each way of running a workload gets this many turns, between those of the others.
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 5;
 
 /// A real program, and the worst case for a cost on each block: a loop of two instructions.
 const WORKLOADS: [(&str, &str); 2] = [
     ("bzip2", "stopwatch sh -c 'busybox bzip2 < small > /dev/null; echo'"),
-    ("call_tree", "stopwatch call_tree 200000000"),
+    ("call_tree", "stopwatch call_tree 50000000"),
 ];
 const NATIVE_SECONDS: f64 = 10.0;
 
@@ -39,30 +40,40 @@ impl Bench {
         self.output(command).map(|_| start.elapsed().as_secs_f64())
     }
 
-    /// The time that a workload takes in a guest after each of the beginnings. It is the least of the
+    /// A figure that a workload prints in a guest after each of the beginnings. It is the least of the
     /// rounds, as whatever else the machine does can only add to it.
-    fn ticks<const N: usize>(&self, options: [&str; N], workload: &str) -> Result<[f64; N]> {
+    fn least<const N: usize>(
+        &self,
+        options: [&str; N],
+        workload: &str,
+        name: &str,
+    ) -> Result<[f64; N]> {
         let mut least = [f64::INFINITY; N];
         for (index, options) in options.iter().enumerate().cycle().take(N * ROUNDS) {
             let output = self.output(&format!("rm -rf profile; {RUN} {options} {workload}"))?;
-            least[index] = least[index].min(figure(&output, "at")?);
+            least[index] = least[index].min(figure(&output, name)?);
         }
         Ok(least)
     }
 
-    /// By the guest's perf, and by `--profile`.
+    /// By the guest's perf, and by `--profile`, as shares of what the six functions have together.
     fn share_errors(&self) -> Result<[f64; 2]> {
         let by_perf = self.output(&format!("{RUN} -- ./profile_call_tree 100000000 499979"))?;
         let by_profile = self.output(&format!(
             "{RUN} --profile shares -- call_tree 400000000 && vmm-passthrough report shares | sed -n '/^Functions/,/^$/p'"
         ))?;
-        Ok([by_perf, by_profile]
-            .map(|report| worst_share_error(|function| share_in(&report, function))))
+        Ok([by_perf, by_profile].map(|report| {
+            let total: f64 =
+                CALL_TREE.iter().map(|(function, _)| share_in(&report, function)).sum();
+            worst_share_error(|function| {
+                100.0 * share_in(&report, function) / total.max(f64::MIN_POSITIVE)
+            })
+        }))
     }
 
     /// Alone, under `stat`, and under cachegrind for the same two counts.
     fn counting_seconds(&self, work: Work) -> Result<[f64; 3]> {
-        let unit = self.seconds(&work(1))?;
+        let unit = self.seconds(&work(10))? / 10.0;
         let work =
             work((1..1000).find(|&units| f64::from(units) * unit >= NATIVE_SECONDS).unwrap_or(1));
         let cachegrind = format!(
@@ -97,45 +108,55 @@ impl Bench {
     }
 }
 
-pub fn measure() -> Result<(Vec<Table>, Vec<Target>)> {
+fn prepare(more_files: Vec<PathBuf>) -> Result<Bench> {
     ThisMachine::prepare()?;
-    let files = [build::workloads()?, vec![build::busybox()?, system_with_virtme_ng()?]].concat();
+    let files = [build::workloads()?, vec![build::busybox()?], more_files].concat();
     let bench = Bench(ThisMachine::with_files(&files)?);
-    bench.output(r#"head -c 2000000 "$KERNEL" > small"#)?;
-    let step = Step::begin("Measuring guests without KVM");
+    // The kernel's file begins with padding, and this part is its code.
+    bench.output(r#"head -c 5000000 "$KERNEL" | tail -c 500000 > small"#).map(|_| bench)
+}
 
-    let mut targets = Vec::new();
-    let mut add = |name: &str, measured, limit| {
-        targets.push(Target::new(format!("translated: {name}"), Some(measured), limit));
-    };
+fn target(name: &str, measured: f64, limit: f64) -> Target {
+    Target::new(format!("translated: {name}"), Some(measured), limit)
+}
+
+/// The accuracy and the cost of counting and of profiles.
+pub fn overheads() -> Result<Vec<Target>> {
+    let (bench, step) = (prepare(Vec::new())?, Step::begin("Measuring guests without KVM"));
     let [by_perf, by_profile] = bench.share_errors()?;
-    add("worst error of a share by the guest's perf, in points", by_perf, 0.5);
-    add("worst error of a share by --profile, in points", by_profile, 2.0);
+    let mut targets = vec![
+        target("worst error of a share by the guest's perf, in points", by_perf, 0.5),
+        target("worst error of a share by --profile, in points", by_profile, 2.0),
+    ];
+    let ways = [
+        "--pmu mode=off --",
+        "-- perf stat -o /dev/null -e instructions,branches",
+        "--",
+        "--profile profile --",
+    ];
     for (name, workload) in WORKLOADS {
-        let [without, counting, alone, profiled] = bench.ticks(
-            [
-                "--pmu mode=off --",
-                "-- perf stat -o /dev/null -e instructions,branches",
-                "--",
-                "--profile profile --",
-            ],
-            workload,
-        )?;
-        add(&format!("counting / no PMU, {name}"), counting / without, 1.25);
-        add(
-            &format!("percent that --profile slows {name}"),
-            100.0 * (profiled / alone - 1.0),
-            0.94,
-        );
+        let [without, counting, alone, profiled] = bench.least(ways, workload, "at")?;
+        targets.push(target(&format!("counting / no PMU, {name}"), counting / without, 1.25));
+        let percent = 100.0 * (profiled / alone - 1.0);
+        targets.push(target(&format!("percent that --profile slows {name}"), percent, 0.94));
     }
+    let [alone, profiled] = bench.least([ways[2], ways[3]], "time_gaps", "lost")?;
+    targets.push(target(
+        "percent of the time that --profile interrupts",
+        (profiled - alone) / 1e4,
+        0.94,
+    ));
+    step.finish();
+    Ok(targets)
+}
 
-    let columns = ["alone", "stat", "cachegrind"];
-    let mut table = Table::new(
-        "translation",
-        "Seconds of wall time on this machine, to count a program",
-        &columns,
-    )
-    .of_mixed_units();
+/// `stat` beside cachegrind, and `run` beside virtme-ng.
+pub fn rivals() -> Result<(Table, Vec<Target>)> {
+    let bench = prepare(vec![system_with_virtme_ng()?])?;
+    let step = Step::begin("Comparing with cachegrind and virtme-ng");
+    let (columns, mut targets) = (["alone", "stat", "cachegrind"], Vec::new());
+    let title = "Seconds of wall time on this machine, to count a program";
+    let mut table = Table::new("translation", title, &columns).of_mixed_units();
     let works: [(&str, Work); 2] = [
         ("bzip2", |units| {
             format!("busybox bzip2 -c {} > /dev/null", "small ".repeat(units as usize))
@@ -147,10 +168,10 @@ pub fn measure() -> Result<(Vec<Table>, Vec<Target>)> {
         table.add_row(name, 1, |column| {
             Some(seconds[columns.iter().position(|&one| one == column)?])
         });
-        add(&format!("stat / cachegrind, {name}"), ours / cachegrind, 1.0);
+        targets.push(target(&format!("stat / cachegrind, {name}"), ours / cachegrind, 1.0));
     }
     let [ours, theirs] = bench.launch_ticks()?;
-    add("`run -- true` / virtme-ng's", ours / theirs, 0.5);
+    targets.push(target("`run -- true` / virtme-ng's", ours / theirs, 0.5));
     step.finish();
-    Ok((vec![table], targets))
+    Ok((table, targets))
 }

@@ -1,5 +1,6 @@
 //! Records a profile of the guest, KVM and the VMM.
 
+mod guest_stack;
 mod plan;
 mod profiler;
 mod translated;

@@ -3,12 +3,12 @@
 use std::fs;
 use std::sync::Arc;
 
-use guest_processes::{Mapping, host_time};
+use guest_processes::{Mapping, Paging, host_time};
 use nix::unistd::Pid;
 use tcg_plugin::protocol::Sample;
 use vm_memory::GuestMemoryMmap;
-use vm_profile::format::{Code, Record, Stretch};
-use vm_profile::record::{Recorder, Registers};
+use vm_profile::format::{Code, GuestStack, Record, Stretch};
+use vm_profile::record::Recorder;
 
 use super::vcpu::word_at;
 use crate::config::Profile;
@@ -28,21 +28,19 @@ impl TranslatedSampler {
         (hundreds.max(1).saturating_mul(100).saturating_add(37)).try_into().unwrap_or(u32::MAX)
     }
 
-    /// The vCPU must wait meanwhile, as this reads its stack.
-    pub fn add(&self, vcpu: u32, sample: &Sample) {
-        let Sample { nanoseconds, in_kernel, host_rip, rip, rsp, rbp, cr3, cs } = *sample;
-        // Linux has this selector for 32-bit programs.
-        let (in_user_mode, in_64_bit_mode) = (cs & 3 == 3, cs != 0x23);
-        let registers =
-            Registers { rip, rsp, rbp, cr3, in_user_mode, in_64_bit_mode, has_five_levels: false };
+    /// `frames` are those that came with the sample.
+    pub fn add(&self, vcpu: u32, sample: &Sample, [kernel, user]: [Vec<u64>; 2]) {
+        let Sample { time, nanoseconds, in_kernel, host_rip, cr3, .. } = *sample;
+        let paging = Paging::new(cr3, false, |address| word_at(&self.memory, address));
+        let address_space = paging.isolated_from().unwrap_or(paging.root());
         let is_qemus = self.mappings.iter().any(|mapping| mapping.holds(host_rip));
         self.recorder.add(&Record::Stretch(Stretch {
-            time: host_time(),
+            time,
             thread: vcpu,
             nanoseconds,
             code: if is_qemus { Code::Translator(Some(host_rip)) } else { Code::Translated },
             in_kernel,
-            guest: Some(registers.stack(vcpu, |address| word_at(&self.memory, address))),
+            guest: Some(GuestStack { vcpu, address_space, kernel, user }),
         }));
     }
 }

@@ -9,10 +9,11 @@ use vm_memory::{
     GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion, VolatileMemory,
 };
 use vm_profile::format::Record;
-use vm_profile::record::{Recorder, Registers, ThreadSampler};
+use vm_profile::record::{Recorder, ThreadSampler};
 use x86::controlregs::Cr4;
 use x86::msr::IA32_LSTAR;
 
+use super::guest_stack::Registers;
 use crate::target::VcpuObserver;
 
 pub struct VcpuSampler {

@@ -4,13 +4,15 @@
 //! QEMU shows them only to a callback.
 
 use core::ffi::{c_int, c_uint};
-use core::mem::offset_of;
+use core::mem::{offset_of, replace};
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::protocol::{Request, Sample};
+use crate::os;
+use crate::protocol::{Message, Request, Sample};
 use crate::qemu::*;
-use crate::vcpu::{Plugin, Register, Vcpu, Words};
-use crate::{os, timer};
+use crate::stack::{self, MAX_FRAMES};
+use crate::timer::{self, CLOCK_MONOTONIC_RAW, CLOCK_THREAD_CPUTIME_ID};
+use crate::vcpu::{Jump, Plugin, Register, Vcpu, Words};
 
 const SIGPROF: u8 = 27;
 
@@ -50,27 +52,32 @@ extern "C" fn on_signal(_: c_int, info: &timer::SignalInfo, context: &timer::Con
     }
 }
 
+fn send_sample(vcpu: &mut Vcpu) -> Jump {
+    /// Linux's selector for 32-bit programs, whose frames have another layout.
+    const USER32_CS: u64 = 0x23;
+    let words = vcpu.words();
+    let (host_rip, in_kernel) =
+        (words.host_rip.swap(0, Relaxed), words.was_in_kernel.load(Relaxed));
+    let [time, cpu_time] = [CLOCK_MONOTONIC_RAW, CLOCK_THREAD_CPUTIME_ID].map(timer::read_clock);
+    let nanoseconds = cpu_time - replace(&mut vcpu.state.sampled_time, cpu_time);
+    let [rip, rsp, rbp, cr3, cs] =
+        [Register::Rip, Register::Rsp, Register::Rbp, Register::Cr3, Register::Cs]
+            .map(|register| vcpu.read(register));
+    let [kernel, user] = stack::walk([rip, rsp, rbp], cs & 3 == 3, |address| {
+        vcpu.peek(address).filter(|_| cs != USER32_CS)
+    });
+
+    let sample =
+        Sample { time, nanoseconds, in_kernel, host_rip, cr3, frames: [kernel.len(), user.len()] };
+    let mut bytes = [0; size_of::<Message>() + 2 * size_of::<[u64; MAX_FRAMES]>()];
+    let frames = kernel.iter().chain(user.iter()).flat_map(|address| address.to_le_bytes());
+    let all = Request::Sample(sample).encode().into_iter().chain(frames);
+    let length = bytes.iter_mut().zip(all).map(|(slot, byte)| *slot = byte).count();
+    vcpu.send(&bytes[..length]);
+    None
+}
+
 extern "C" fn on_sample(index: c_uint, _: u64) {
-    let send = |vcpu: &mut Vcpu| {
-        let (host_rip, in_kernel) =
-            (vcpu.words().host_rip.swap(0, Relaxed), vcpu.words().was_in_kernel.load(Relaxed));
-        let now = timer::cpu_time();
-        let nanoseconds = now - core::mem::replace(&mut vcpu.state.sampled_time, now);
-        let [rip, rsp, rbp, cr3, cs] =
-            [Register::Rip, Register::Rsp, Register::Rbp, Register::Cr3, Register::Cs]
-                .map(|register| vcpu.read(register));
-        vcpu.ask(Request::Sample(Sample {
-            nanoseconds,
-            in_kernel,
-            host_rip,
-            rip,
-            rsp,
-            rbp,
-            cr3,
-            cs,
-        }));
-        None
-    };
     // SAFETY: this is the vCPU's callback.
-    unsafe { Vcpu::enter(index, send) }
+    unsafe { Vcpu::enter(index, send_sample) }
 }

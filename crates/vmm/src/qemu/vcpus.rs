@@ -30,6 +30,12 @@ pub fn receive(mut socket: &UnixStream) -> io::Result<Option<Request>> {
     socket.read_exact(&mut message).map(|()| Request::decode(&message))
 }
 
+fn read_words(mut socket: &UnixStream, count: usize) -> io::Result<Vec<u64>> {
+    let mut words = vec![[0; size_of::<u64>()]; count];
+    socket.read_exact(words.as_flattened_mut())?;
+    Ok(words.into_iter().map(u64::from_le_bytes).collect())
+}
+
 impl Shared {
     fn read(&self, Access { is_port, address, size }: Access) -> Option<u64> {
         let mut word = [0; size_of::<u64>()];
@@ -51,13 +57,19 @@ impl Shared {
         Some(())
     }
 
-    fn answer(&self, vcpu: u32, request: Request) -> Option<u64> {
+    fn answer(&self, vcpu: u32, request: Request, socket: &UnixStream) -> Option<u64> {
         match request {
             Request::Read(access) => return self.read(access),
             Request::Write(access, value) => self.write(access, value)?,
             Request::Dormant(_) => _ = self.sleeps[vcpu as usize].fetch_add(1, SeqCst),
             Request::UnknownEvent(event) => _ = self.unknown_event.set(event),
-            Request::Sample(sample) => self.sampler.get()?.add(vcpu, &sample),
+            Request::Sample(sample) => {
+                // If QEMU has gone in mid-message, the next read finds that out.
+                if let [Ok(kernel), Ok(user)] = sample.frames.map(|count| read_words(socket, count))
+                {
+                    self.sampler.get()?.add(vcpu, &sample, [kernel, user]);
+                }
+            }
             Request::Started(_) => return None,
         }
         Some(0)
@@ -69,7 +81,7 @@ impl Shared {
         self.started.wait();
         while let Ok(request) = receive(socket) {
             let request = request.ok_or_else(nonsense)?;
-            let answer = self.answer(vcpu, request).ok_or_else(nonsense)?;
+            let answer = self.answer(vcpu, request, socket).ok_or_else(nonsense)?;
             // As with KVM, the guest gets no further than the access that ended it.
             if exit.is_requested() {
                 return Ok(());

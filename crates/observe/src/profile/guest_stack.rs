@@ -1,22 +1,8 @@
-//! Follows a guest's frame pointers. The guest controls every word, so each walk is bounded.
+//! A guest's stack, read through its page tables.
 
 use guest_processes::Paging;
-
-use crate::format::GuestStack;
-
-const MAX_FRAMES: usize = 64;
-
-/// Linux's kernel stacks have this size and alignment, and end with the registers of user mode.
-const KERNEL_STACK: u64 = 16 << 10;
-/// A kernel built with `CONFIG_X86_FRED` leaves 16 bytes free above those registers, on any CPU.
-const TOP_OF_KERNEL_STACK_PADDINGS: [u64; 2] = [0, 16];
-/// Offsets back from the end of `struct pt_regs`.
-const SAVED_RBP: u64 = 17 * 8;
-const SAVED_RIP: u64 = 5 * 8;
-const SAVED_CS: u64 = 4 * 8;
-const SAVED_SS: u64 = 8;
-const USER_CS: u64 = 0x33;
-const USER_SS: u64 = 0x2b;
+use tcg_plugin::stack::walk;
+use vm_profile::format::GuestStack;
 
 /// Of a vCPU that is not running.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,54 +22,18 @@ impl Registers {
         let paging = Paging::new(self.cr3, self.has_five_levels, memory);
         let address_space = paging.isolated_from().unwrap_or(paging.root());
         let read = |address| paging.read(address).filter(|_| self.in_64_bit_mode);
-        let in_user_space = |address: u64| address.cast_signed() > 0;
-        if self.in_user_mode {
-            let user = follow(self.rip, self.rbp, read, in_user_space);
-            return GuestStack { vcpu, address_space, kernel: Vec::new(), user };
-        }
-
-        let bottom = self.rsp / KERNEL_STACK * KERNEL_STACK;
-        let on_stack = |frame: u64| frame.wrapping_sub(bottom) < KERNEL_STACK;
-        let user_stack = |padding| {
-            let saved = |offset| read(bottom + (KERNEL_STACK - padding - offset));
-            // FRED keeps an event's details in the bits above each selector.
-            let selector = |offset| Some(saved(offset)? & 0xffff);
-            ([selector(SAVED_CS)?, selector(SAVED_SS)?] == [USER_CS, USER_SS]).then_some(())?;
-            Some(follow(saved(SAVED_RIP)?, saved(SAVED_RBP)?, read, in_user_space))
-        };
-        let user =
-            TOP_OF_KERNEL_STACK_PADDINGS.into_iter().find_map(user_stack).unwrap_or_default();
-        GuestStack { vcpu, address_space, kernel: follow(self.rip, self.rbp, read, on_stack), user }
+        let frames = walk([self.rip, self.rsp, self.rbp], self.in_user_mode, read);
+        let [kernel, user] = frames.map(|frames| frames.to_vec());
+        GuestStack { vcpu, address_space, kernel, user }
     }
-}
-
-fn follow(
-    rip: u64,
-    mut frame: u64,
-    read: impl Fn(u64) -> Option<u64>,
-    is_plausible: impl Fn(u64) -> bool,
-) -> Vec<u64> {
-    let mut addresses = vec![rip];
-    while addresses.len() < MAX_FRAMES
-        && is_plausible(frame)
-        && let Some((outer, caller)) = read(frame).zip(read(frame.wrapping_add(8)))
-        // A caller is on the same side of the kernel's boundary.
-        && (caller ^ rip).cast_signed() >= 0
-        && caller != 0
-    {
-        addresses.push(caller);
-        if outer <= frame {
-            break;
-        }
-        frame = outer;
-    }
-    addresses
 }
 
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
     use std::collections::HashMap;
+
+    use tcg_plugin::stack::MAX_FRAMES;
 
     use super::*;
 
@@ -109,10 +59,11 @@ mod tests {
             (0x4000, 0x81),
             (0x9000, 0),
             (0x9008, KERNEL + 2),
-            (top - SAVED_SS, USER_SS | fred_bits),
-            (top - SAVED_CS, USER_CS | fred_bits),
-            (top - SAVED_RIP, 3),
-            (top - SAVED_RBP, 0x2_0000),
+            // SS, CS, RIP and RBP, in `struct pt_regs`.
+            (top - 8, 0x2b | fred_bits),
+            (top - 4 * 8, 0x33 | fred_bits),
+            (top - 5 * 8, 3),
+            (top - 17 * 8, 0x2_0000),
             (0x2_0000, 0x2_0000),
             (0x2_0008, 4),
         ]);

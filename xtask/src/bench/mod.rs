@@ -60,6 +60,9 @@ pub fn run(args: &Args) -> Result<()> {
     tables.retain_mut(Table::trim);
     tables.iter().for_each(Table::print);
     println!("{}\n{}", site.footnote(), scale.note());
+    if groups.iter().any(|group| matches!(group, Group::Translation | Group::Cachegrind)) {
+        println!("The figures of translated guests are wall time on this machine.");
+    }
     save(&tables, site, scale, &folder).with_context(|| format!("cannot write to {folder:?}"))?;
     eprintln!("Wrote results.json and the charts to {}", folder.display());
     targets::check(&targets, args.groups.is_empty())

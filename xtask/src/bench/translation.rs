@@ -59,8 +59,11 @@ impl Bench {
     /// By the guest's perf, and by `--profile`, as shares of what the six functions have together.
     fn share_errors(&self) -> Result<[f64; 2]> {
         let by_perf = self.output(&format!("{RUN} -- ./profile_call_tree 100000000 499979"))?;
+        // A shared core changes its speed for seconds at a time, so each function gets many short turns.
         let by_profile = self.output(&format!(
-            "{RUN} --profile shares -- call_tree 400000000 && vmm-passthrough report shares | sed -n '/^Functions/,/^$/p'"
+            r#"{RUN} --profile shares -- sh -c 'for turn in $(seq 100); do call_tree 5000000; done' > /dev/null &&
+               vmm-passthrough report --folded shares |
+               awk -F '[; ]' '{{ sum[$(NF - 1)] += $NF }} END {{ for (name in sum) print sum[name] "% " name }}'"#
         ))?;
         Ok([by_perf, by_profile].map(|report| {
             let total: f64 =

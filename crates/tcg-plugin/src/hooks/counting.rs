@@ -4,7 +4,7 @@ use core::ffi::{c_int, c_uint};
 use core::mem::{offset_of, replace, take};
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::site::Site;
+use super::site::{LONGEST_INSTRUCTION, Site};
 use crate::pmu::{self, Ring};
 use crate::protocol::Request;
 use crate::qemu::*;
@@ -116,11 +116,10 @@ pub extern "C" fn on_exception(index: c_uint, _: c_int, _: u64, _: u64, _: u64) 
 }
 
 pub extern "C" fn on_interrupt(index: c_uint, _: c_int, from: u64, _: u64, _: u64) {
-    const LONGEST_INSTRUCTION: u64 = 15;
     let correct = |vcpu: &mut Vcpu| {
         // A fault in fetching code comes between blocks, at an address that may only resemble the chunk's.
         if take(&mut vcpu.state.has_faulted)
-            && vcpu.read(Register::Cr2).wrapping_sub(from) >= LONGEST_INSTRUCTION
+            && vcpu.read(Register::Cr2).wrapping_sub(from) >= LONGEST_INSTRUCTION as u64
         {
             leave_chunk(vcpu, from);
         }

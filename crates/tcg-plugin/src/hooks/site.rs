@@ -4,7 +4,7 @@ use crate::decode::{Instruction, decode};
 use crate::qemu::{Handle, qemu_plugin_insn_data, qemu_plugin_insn_vaddr};
 use crate::vcpu::{Register, Vcpu};
 
-const LONGEST_INSTRUCTION: usize = 15;
+pub const LONGEST_INSTRUCTION: usize = 15;
 const KEPT_BYTES: usize = 6;
 const PAGE_MASK: u64 = 0xfff;
 

@@ -3,18 +3,18 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use devices::last_words;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use tcg_plugin::protocol::Settings;
-use vmm_error::{Context, Error, Result, printable};
+use vmm_error::{Context, Error, Result};
 
 use super::find::Qemu;
 use crate::config::VmConfig;
@@ -162,11 +162,7 @@ impl Process {
     pub fn failure(&mut self) -> Option<Error> {
         self.kill();
         let status = self.child.wait().ok().filter(|status| !status.success())?;
-        let mut log = vec![0; 1 << 16];
-        let length = self.log.read_at(&mut log, 0).unwrap_or(0);
-        let log = String::from_utf8_lossy(&log[..length]);
-        let last_words = log.lines().next_back().map(|line| format!(": {}", printable(line)));
-        let cause = format!("QEMU has ended ({status}){}", last_words.unwrap_or_default());
+        let cause = format!("QEMU has ended ({status}){}", last_words(&self.log));
         Some(Error::new(cause).try_this(
             "let nothing kill it, and give it the memory that it needs; it must be built with plugins, and with seccomp unless --seccomp is false",
         ))

@@ -6,7 +6,6 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -15,10 +14,11 @@ use std::sync::Arc;
 use agent::protocol::user_network::{ADDRESS, GATEWAY, NAME_SERVER, NETMASK};
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use vmm_error::{Context, Error, Remedy, Result, printable};
+use vmm_error::{Context, Error, Remedy, Result};
 
 use super::frame::{HEADER_SIZE, MAX_FRAME};
 use crate::exit::{ExitEvent, ExitReason};
+use crate::last_words::last_words;
 use crate::virtio::buffers::Buffers;
 
 const LENGTH_SIZE: usize = size_of::<u32>();
@@ -80,14 +80,8 @@ impl Passt {
     }
 
     fn fail(&self) {
-        let mut log = vec![0; 1 << 16];
-        let length = self.log.read_at(&mut log, 0).unwrap_or(0);
-        let log = String::from_utf8_lossy(&log[..length]);
-        let last_words = log.lines().next_back().map(|line| format!(": {}", printable(line)));
-        let cause = format!(
-            "passt has ended, and the guest's network with it{}",
-            last_words.unwrap_or_default()
-        );
+        let cause =
+            format!("passt has ended, and the guest's network with it{}", last_words(&self.log));
         let remedy = "forward only ports that are free, and let nothing kill passt";
         self.exit.request(ExitReason::Failed(Error::new(cause).try_this(remedy)));
     }

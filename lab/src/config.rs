@@ -41,7 +41,7 @@ pub struct Config {
     pub copy: Vec<PathBuf>,
     /// Debian's programs to add, beyond perf and busybox.
     pub software: Vec<Software>,
-    /// The Intel PMU's counters: `skylake` or `icelake`.
+    /// The Intel PMU's counters: `skylake`, `icelake` or `sapphire`.
     pub pmu_shape: String,
     /// Ticks from an overflow to its PMI.
     pub pmu_skid: u32,

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use x86::apic::xapic::XAPIC_LVT_PMI;
 use x86::bits32::eflags::EFlags;
-use x86::vmx::vmcs::control::{EntryControls, ExitControls, SecondaryControls};
 
 use super::binary::{Function, address_of};
 
@@ -22,6 +21,7 @@ const CPL: usize = 0x17d;
 const CR3: usize = 0x2b0;
 const CR4: usize = 0x2b8;
 const TSC_ADJUST: usize = 0x2d0;
+const VECTOR_REGISTERS: usize = 0x480;
 const LOCAL_APIC: usize = 0xd18;
 const IN_VMX: usize = 0x8eb8;
 const IN_GUEST: usize = 0x8eb9;
@@ -130,6 +130,21 @@ impl Cpu {
         self.get(RIP)
     }
 
+    /// RFLAGS, RIP, and the general registers by their numbers.
+    pub fn general_registers(self) -> [u64; 18] {
+        COMPUTE_FLAGS.original()(self);
+        std::array::from_fn(|index| match index {
+            0 => self.get::<u32>(RFLAGS).into(),
+            1 => self.rip(),
+            _ => self.get(RAX + 8 * (index - 2)),
+        })
+    }
+
+    /// The low 16 of the 64 bytes of each of the first 16 vector registers.
+    pub fn xmm_registers(self) -> [u64; 32] {
+        std::array::from_fn(|index| self.get(VECTOR_REGISTERS + index / 2 * 64 + index % 2 * 8))
+    }
+
     pub fn cr3(self) -> u64 {
         self.get(CR3)
     }
@@ -210,16 +225,11 @@ impl Cpu {
     }
 
     /// Adds to what the VMX capability MSRs report and VM entry accepts.
-    pub fn allow_controls(
-        self,
-        secondary: SecondaryControls,
-        exit: ExitControls,
-        entry: EntryControls,
-    ) {
+    pub fn allow_controls(self, secondary: u32, exit: u32, entry: u32) {
         for (offset, controls) in [
-            (ALLOWED_SECONDARY_CONTROLS, secondary.bits()),
-            (ALLOWED_EXIT_CONTROLS, exit.bits()),
-            (ALLOWED_ENTRY_CONTROLS, entry.bits()),
+            (ALLOWED_SECONDARY_CONTROLS, secondary),
+            (ALLOWED_EXIT_CONTROLS, exit),
+            (ALLOWED_ENTRY_CONTROLS, entry),
         ] {
             self.set(offset, self.get::<u32>(offset) | controls);
         }

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use super::binary::fill_callback;
 use super::cpu::Cpu;
-use super::{attention, chance, energy, time, trace, with_cpu, with_machine};
+use super::{attention, chance, energy, pebs, time, trace, with_cpu, with_machine};
 use crate::model::trace::Event;
 use crate::model::{Branch, BranchKind, BranchPredictor, Cache, Pmu, Tick};
 
@@ -12,8 +12,16 @@ use crate::model::{Branch, BranchKind, BranchPredictor, Cache, Pmu, Tick};
 pub struct Step {
     tick: Tick,
     rip: u64,
+    data_address: u64,
     repeats: bool,
     taken: Option<BranchKind>,
+}
+
+/// Where a branch began.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    rip: u64,
+    user: bool,
 }
 
 /// What decides a tick's misses.
@@ -54,6 +62,7 @@ impl Step {
         Self {
             tick: Tick { user: cpu.in_user_mode(), ..Tick::default() },
             rip: cpu.rip(),
+            data_address: 0,
             repeats: false,
             taken: None,
         }
@@ -104,36 +113,55 @@ extern "C" fn begin_step(id: u32, cpu: Cpu) {
 }
 
 /// The branch by which the CPU came to where it is.
-fn arrival(cpu: Cpu, kind: BranchKind, from: u64, mispredicted: bool) -> Branch {
-    Branch { kind, from, to: cpu.rip(), ends_in_user: cpu.in_user_mode(), mispredicted }
+fn arrival(cpu: Cpu, kind: BranchKind, origin: Origin, mispredicted: bool) -> Branch {
+    Branch {
+        kind,
+        from: origin.rip,
+        to: cpu.rip(),
+        begins_in_user: origin.user,
+        ends_in_user: cpu.in_user_mode(),
+        mispredicted,
+    }
 }
 
 extern "C" fn after_execution(id: u32) {
     if attention::is_wanted() {
-        finish_step(id);
+        retire(id);
     }
 }
 
-/// Counts the tick in progress, if the PMU is interested in it.
+/// Ends the tick in progress, and writes any PEBS record that it causes.
 #[inline(never)]
-pub extern "C" fn finish_step(id: u32) {
+pub extern "C" fn retire(id: u32) {
+    if let Some(cause) = finish_step(id) {
+        pebs::assist(Cpu::from_id(id), cause);
+    }
+}
+
+/// Counts the tick in progress, if the PMU is interested in it. A record that is left unwritten skids.
+#[inline]
+pub fn finish_step(id: u32) -> Option<pebs::Cause> {
+    let mut cause = None;
     let pmi = with_machine(|machine| {
         let state = machine.cpu(id);
         let Some(step) = &mut state.step else { return false };
         let cpu = Cpu::from_id(id);
         step.tick.retired = !(step.repeats && cpu.rip() == step.rip);
         if state.pmu.watches_caches() {
-            step.tick.add_cache_access(state.microarchitecture.code_cache.access(step.rip));
+            step.tick.fetch_level = state.microarchitecture.code_cache.access(step.rip);
+            step.tick.add_cache_access(step.tick.fetch_level);
         }
         if let Some(kind) = step.taken {
             step.tick.near_taken = kind != BranchKind::Far;
             // INT n is one branch, not two.
             state.interrupted_at = None;
-            state.pmu.take_branch(&arrival(cpu, kind, step.rip, step.tick.mispredicted));
+            let origin = Origin { rip: step.rip, user: step.tick.user };
+            state.pmu.take_branch(&arrival(cpu, kind, origin, step.tick.mispredicted));
         }
-        let tick = step.tick;
+        let Step { tick, rip, data_address, .. } = *step;
         state.step = None;
         let pmi = state.pmu.tick(&tick);
+        cause = state.pmu.needs_assist().then_some(pebs::Cause { tick, rip, data_address });
         if state.is_watched_by_sibling
             && let Some(sibling) = machine.sibling(id)
         {
@@ -144,6 +172,7 @@ pub extern "C" fn finish_step(id: u32) {
     if pmi {
         chance::signal_pmi(Cpu::from_id(id));
     }
+    cause
 }
 
 /// Runs `work` on the tick in progress, if the PMU is interested in it.
@@ -205,14 +234,15 @@ extern "C" fn far_branch(id: u32) {
 extern "C" fn interrupt(id: u32) {
     let cpu = Cpu::from_id(id);
     with_cpu(id, |state| {
-        state.interrupted_at = state.pmu.records_branches().then(|| cpu.rip());
-        state.pmu.take_interrupt(cpu.in_user_mode());
+        let origin = Origin { rip: cpu.rip(), user: cpu.in_user_mode() };
+        state.interrupted_at = state.pmu.records_branches().then_some(origin);
+        state.pmu.take_interrupt(origin.user);
     });
 }
 
 extern "C" fn memory_access(
     id: u32,
-    _linear: u64,
+    linear: u64,
     physical: u64,
     _len: u32,
     _memory_type: u32,
@@ -220,11 +250,14 @@ extern "C" fn memory_access(
 ) {
     const READ: u32 = 0;
     const WRITE: u32 = 1;
-    with_step(id, |Step { tick, .. }, core, pmu| {
+    with_step(id, |Step { tick, data_address, .. }, core, pmu| {
         tick.load |= access != WRITE;
         tick.store |= access != READ;
         if pmu.watches_caches() {
-            tick.add_cache_access(core.data_cache.access(physical));
+            let level = core.data_cache.access(physical);
+            tick.add_cache_access(level);
+            *(if access == WRITE { &mut tick.store_level } else { &mut tick.load_level }) = level;
+            *data_address = linear;
         }
     });
 }

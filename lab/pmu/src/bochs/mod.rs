@@ -13,6 +13,7 @@ mod delivery;
 mod energy;
 mod execution;
 mod memory;
+mod pebs;
 mod platform;
 mod probe;
 mod profile;
@@ -45,7 +46,7 @@ struct CpuState {
     /// The tick in progress, while the PMU is interested in it.
     step: Option<execution::Step>,
     /// Where an interrupt that is being delivered struck, while the LBR is interested in it.
-    interrupted_at: Option<u64>,
+    interrupted_at: Option<execution::Origin>,
     /// The last VM entry got as far as loading the guest's state.
     entered: bool,
     exits: [u64; vmx::EXIT_REASONS],
@@ -174,6 +175,7 @@ extern "C" fn attach() {
     });
     cpu::resolve();
     memory::resolve();
+    pebs::resolve();
     apicv::install();
     delivery::install();
     execution::install();

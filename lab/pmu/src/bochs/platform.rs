@@ -22,22 +22,35 @@ pub fn install() {
 }
 
 extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: &mut Leaf) {
-    const DEBUG_STORE_ECX: u32 = 1 << 2 | 1 << 4;
+    const DEBUG_STORE_BY_RING: u32 = 1 << 4;
+    const DEBUG_STORE_ECX: u32 = 1 << 2;
     const DEBUG_STORE_EDX: u32 = 1 << 21;
     const HYPERVISOR: u32 = 1 << 31;
     const ERMS: u32 = 1 << 9;
     const PROCESSOR_TRACE: u32 = 1 << 25;
     const APERF_AND_MPERF: u32 = 1 << 0;
     const CORES_FIELD_SHIFT: u32 = 26;
+    /// Family 6, model 0x8F, stepping 8.
+    const SAPPHIRE_RAPIDS: u32 = 0x8_06f8;
+    const LBR_LEAF: u32 = 0x1c;
 
+    let shape = with_machine(|machine| machine.shape);
     GET_CPUID_LEAF.original()(model, function, index, leaf);
     match (function, index) {
-        // There is no debug store. Without interrupt remapping, Linux uses x2APIC only under a
-        // hypervisor that it knows, hence the bit here and the featureless KVM leaves below.
+        (0, _) if shape.golden_cove => leaf[EAX] = LBR_LEAF,
+        // Without interrupt remapping, Linux uses x2APIC only under a hypervisor that it knows,
+        // hence the bit here and the featureless KVM leaves below.
         (1, _) => {
-            leaf[ECX] = leaf[ECX] & !DEBUG_STORE_ECX | HYPERVISOR;
-            leaf[EDX] &= !DEBUG_STORE_EDX;
+            leaf[ECX] = leaf[ECX] & !DEBUG_STORE_BY_RING | HYPERVISOR;
+            if shape.golden_cove {
+                leaf[EAX] = SAPPHIRE_RAPIDS;
+            } else {
+                leaf[ECX] &= !DEBUG_STORE_ECX;
+                leaf[EDX] &= !DEBUG_STORE_EDX;
+            }
         }
+        (0x17..LBR_LEAF, _) if shape.golden_cove => *leaf = [0; 4],
+        (LBR_LEAF, _) => *leaf = shape.lbr_leaf().unwrap_or(*leaf),
         (0x4000_0000, _) => {
             let signature = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
             *leaf = [0x4000_0001, signature[0], signature[1], signature[2]];
@@ -55,9 +68,9 @@ extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: 
         // Bochs steps `rep movsb` by the byte, so software must not prefer it.
         (7, 0) => {
             leaf[EBX] = leaf[EBX] & !ERMS | PROCESSOR_TRACE;
-            leaf[EDX] |= with_machine(|machine| machine.shape).extended_features();
+            leaf[EDX] |= shape.extended_features();
         }
-        (0xa, _) => *leaf = with_machine(|machine| machine.shape).cpuid_leaf(),
+        (0xa, _) => *leaf = shape.cpuid_leaf(),
         (0x14, _) => *leaf = trace::cpuid_leaf(index),
         // Told the crystal, Linux trusts 3.5 GHz and does not calibrate the TSC against the legacy
         // timers, which run at another pace.
@@ -70,9 +83,14 @@ extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: 
 pub fn constant_msr(number: u32) -> Option<u64> {
     const FAST_STRINGS: u64 = 1 << 0;
     const PERFMON_AVAILABLE: u64 = 1 << 7;
-    const BTS_AND_PEBS_UNAVAILABLE: u64 = 1 << 11 | 1 << 12;
+    const BTS_UNAVAILABLE: u64 = 1 << 11;
+    const PEBS_UNAVAILABLE: u64 = 1 << 12;
     match number {
-        msr::IA32_MISC_ENABLE => Some(FAST_STRINGS | PERFMON_AVAILABLE | BTS_AND_PEBS_UNAVAILABLE),
+        msr::IA32_MISC_ENABLE => {
+            let has_pebs = with_machine(|machine| machine.shape.golden_cove);
+            let pebs = if has_pebs { 0 } else { PEBS_UNAVAILABLE };
+            Some(FAST_STRINGS | PERFMON_AVAILABLE | BTS_UNAVAILABLE | pebs)
+        }
         // Linux distrusts the TSC deadline timer under older microcode.
         msr::IA32_BIOS_SIGN_ID => Some(0x0200_7006 << 32),
         msr::MSR_PLATFORM_INFO => Some(clock::PLATFORM_INFO),

@@ -136,6 +136,6 @@ extern "C" fn rdpmc(cpu: Cpu) {
     }
     // In Bochs each instruction's own handler retires it.
     cpu.commit_rip();
-    execution::finish_step(cpu.id());
+    execution::retire(cpu.id());
     cpu.count_tick();
 }

@@ -8,12 +8,20 @@ use x86::vmx::vmcs::{guest, host};
 
 use super::binary::{Function, fill_callback};
 use super::cpu::{Cpu, EXTERNAL_INTERRUPTS};
-use super::{die, energy, execution, trace, with_cpu, with_pmu};
-use crate::model::Register;
+use super::{die, energy, execution, trace, with_cpu, with_machine, with_pmu};
 use crate::model::trace::Event;
+use crate::model::{ArchLbrRegister, Register};
 
 /// More than the highest basic exit reason.
 pub const EXIT_REASONS: usize = 128;
+
+// The controls and the field that came with Sapphire Rapids.
+const LOAD_IA32_LBR_CTL: u32 = 1 << 21;
+const CLEAR_IA32_LBR_CTL: u32 = 1 << 26;
+const SAVE_IA32_PERF_GLOBAL_CTRL: u32 = 1 << 30;
+const GUEST_IA32_LBR_CTL: u32 = 0x2816;
+
+const LBR_CTL: Register = Register::ArchLbr(ArchLbrRegister::Control);
 
 // SAFETY: the signature is that of the mangled name, with `this` first.
 static INJECT_EVENTS: Function<extern "C" fn(Cpu)> =
@@ -27,8 +35,12 @@ static INIT_CAPABILITIES: Function<extern "C" fn(Cpu)> =
 // SAFETY: as above.
 static VMPTRLD: Function<extern "C" fn(Cpu, *const ())> =
     unsafe { Function::new(c"_ZN8BX_CPU_C7VMPTRLDEP15bxInstruction_c") };
+// SAFETY: as above.
+static HAS_FIELD: Function<extern "C" fn(Cpu, u32) -> bool> =
+    unsafe { Function::new(c"_ZN8BX_CPU_C20vmcs_field_supportedEj") };
 
 pub fn install() {
+    HAS_FIELD.detour(has_field);
     INIT_CAPABILITIES.detour(init_capabilities);
     VMPTRLD.detour(load_vmcs);
     INJECT_EVENTS.detour(finish_entry);
@@ -37,17 +49,28 @@ pub fn install() {
     unsafe { fill_callback(c"_Z15bx_instr_vmexitjjm", begin_exit as _) };
 }
 
-extern "C" fn init_capabilities(cpu: Cpu) {
-    // Bochs offers this and does nothing for it. Real CPUs have it only from Sapphire Rapids.
-    const SAVE_IA32_PERF_GLOBAL_CTRL: u32 = 1 << 30;
+fn is_golden_cove() -> bool {
+    with_machine(|machine| machine.shape.golden_cove)
+}
 
+/// The high half of a field has the next number.
+extern "C" fn has_field(cpu: Cpu, field: u32) -> bool {
+    field & !1 == GUEST_IA32_LBR_CTL && is_golden_cove() || HAS_FIELD.original()(cpu, field)
+}
+
+extern "C" fn init_capabilities(cpu: Cpu) {
     INIT_CAPABILITIES.original()(cpu);
-    cpu.forbid_exit_controls(SAVE_IA32_PERF_GLOBAL_CTRL);
     cpu.allow_controls(
-        SecondaryControls::CONCEAL_VMX_FROM_PT,
-        ExitControls::CONCEAL_VMX_FROM_PT,
-        EntryControls::CONCEAL_VMX_FROM_PT,
+        SecondaryControls::CONCEAL_VMX_FROM_PT.bits(),
+        ExitControls::CONCEAL_VMX_FROM_PT.bits(),
+        EntryControls::CONCEAL_VMX_FROM_PT.bits(),
     );
+    if is_golden_cove() {
+        cpu.allow_controls(0, CLEAR_IA32_LBR_CTL, LOAD_IA32_LBR_CTL);
+    } else {
+        // Bochs offers this on every model.
+        cpu.forbid_exit_controls(SAVE_IA32_PERF_GLOBAL_CTRL);
+    }
 }
 
 extern "C" fn load_vmcs(cpu: Cpu, instruction: *const ()) {
@@ -75,7 +98,11 @@ fn load(cpu: Cpu, register: Register, value: u64) {
 
 extern "C" fn finish_entry(cpu: Cpu) {
     with_cpu(cpu.id(), |state| state.entered = true);
-    let controls = EntryControls::from_bits_truncate(cpu.vmread32(control::VMENTRY_CONTROLS));
+    let all_controls = cpu.vmread32(control::VMENTRY_CONTROLS);
+    let controls = EntryControls::from_bits_truncate(all_controls);
+    if all_controls & LOAD_IA32_LBR_CTL != 0 {
+        load(cpu, LBR_CTL, cpu.vmread64(GUEST_IA32_LBR_CTL));
+    }
     if controls.contains(EntryControls::LOAD_IA32_PERF_GLOBAL_CTRL) {
         load(cpu, Register::GlobalCtrl, cpu.vmread64(guest::IA32_PERF_GLOBAL_CTRL_FULL));
     }
@@ -96,17 +123,36 @@ extern "C" fn finish_entry(cpu: Cpu) {
 }
 
 extern "C" fn load_host_state(cpu: Cpu) {
-    let controls = ExitControls::from_bits_truncate(cpu.vmread32(control::VMEXIT_CONTROLS));
-    let guest_debug_ctl = with_cpu(cpu.id(), |state| {
+    let all_controls = cpu.vmread32(control::VMEXIT_CONTROLS);
+    let controls = ExitControls::from_bits_truncate(all_controls);
+    let entered = with_cpu(cpu.id(), |state| {
         state.interrupted_at = None;
-        state.pmu.read(Register::DebugCtl).ok().filter(|_| std::mem::take(&mut state.entered))
+        std::mem::take(&mut state.entered)
     });
-    if let Some(value) = guest_debug_ctl
-        && controls.contains(ExitControls::SAVE_DEBUG_CONTROLS)
-    {
-        cpu.vmwrite64(guest::IA32_DEBUGCTL_FULL, value);
+    for (is_saved, register, field) in [
+        (
+            controls.contains(ExitControls::SAVE_DEBUG_CONTROLS),
+            Register::DebugCtl,
+            guest::IA32_DEBUGCTL_FULL,
+        ),
+        (
+            all_controls & SAVE_IA32_PERF_GLOBAL_CTRL != 0,
+            Register::GlobalCtrl,
+            guest::IA32_PERF_GLOBAL_CTRL_FULL,
+        ),
+        (true, LBR_CTL, GUEST_IA32_LBR_CTL),
+    ] {
+        if entered
+            && is_saved
+            && let Ok(value) = with_cpu(cpu.id(), |state| state.pmu.read(register))
+        {
+            cpu.vmwrite64(field, value);
+        }
     }
     load(cpu, Register::DebugCtl, 0);
+    if all_controls & CLEAR_IA32_LBR_CTL != 0 {
+        load(cpu, LBR_CTL, 0);
+    }
     if controls.contains(ExitControls::LOAD_IA32_PERF_GLOBAL_CTRL) {
         load(cpu, Register::GlobalCtrl, cpu.vmread64(host::IA32_PERF_GLOBAL_CTRL_FULL));
     }

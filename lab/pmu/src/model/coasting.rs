@@ -10,6 +10,7 @@ impl Pmu {
         if self.programmed & self.global_ctrl & needs_each_tick != 0
             || self.pmi_in_flight.is_some()
             || self.records_branches()
+            || self.global_status & self.pebs.enabled != 0
         {
             return 0;
         }

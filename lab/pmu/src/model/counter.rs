@@ -1,7 +1,7 @@
 //! One counter, and the two formats that program it.
 
-use super::event::{Event, Tick};
-use super::shape::COUNTER_BITS;
+use super::event::{Event, Qualifiers, Tick};
+use super::shape::{COUNTER_BITS, Shape};
 
 pub(super) const COUNTER_MASK: u64 = (1 << COUNTER_BITS) - 1;
 
@@ -13,6 +13,8 @@ pub(super) struct Program {
     kernel: bool,
     pub(super) interrupts: bool,
     pub(super) any_thread: bool,
+    /// Its PEBS records have the groups that `MSR_PEBS_DATA_CFG` names.
+    pub(super) adaptive: bool,
     /// When not zero, count ticks with at least this many events instead of the events.
     threshold: u8,
     invert: bool,
@@ -25,20 +27,25 @@ impl Program {
     }
 
     pub(super) fn counts_cache_accesses(self) -> bool {
-        matches!(self.event, Event::CacheReferences | Event::CacheMisses)
+        use Event::*;
+        matches!(
+            self.event,
+            CacheReferences | CacheMisses | Slots | SlowLoads | Offcore(_) | Frontend
+        )
     }
 
     /// Decodes `IA32_PERFEVTSELx`.
-    pub(super) fn from_selector(selector: u64) -> Option<Self> {
+    pub(super) fn from_selector(selector: u64, shape: Shape) -> Option<Self> {
         let bit = |index: u32| selector >> index & 1 == 1;
         bit(22).then(|| Self {
-            event: Event::from_code(selector & 0xffff),
+            event: Event::from_code(selector & 0xffff, shape),
             user: bit(16),
             kernel: bit(17),
             edge: bit(18),
             interrupts: bit(20),
             any_thread: bit(21),
             invert: bit(23),
+            adaptive: bit(34),
             threshold: selector.to_le_bytes()[3],
         })
     }
@@ -52,6 +59,7 @@ impl Program {
             user: bit(1),
             any_thread: bit(2),
             interrupts: bit(3),
+            adaptive: bit(32),
             threshold: 0,
             invert: false,
             edge: false,
@@ -67,13 +75,10 @@ pub(super) struct Counter {
 }
 
 impl Counter {
-    /// Counts one tick, and says whether the counter wrapped.
-    pub(super) fn count(&mut self, tick: &Tick) -> bool {
-        let Some(program) = self.program else { return false };
-        if !(if tick.user { program.user } else { program.kernel }) {
-            return false;
-        }
-        let mut step = program.event.occurrences(tick);
+    /// Counts one tick. If that adds to the counter, says whether it wrapped.
+    pub(super) fn count(&mut self, tick: &Tick, qualifiers: &Qualifiers) -> Option<bool> {
+        let program = self.program.filter(|it| if tick.user { it.user } else { it.kernel })?;
+        let mut step = program.event.occurrences(tick, qualifiers);
         if program.threshold != 0 {
             step = u8::from((step >= program.threshold) != program.invert);
         }
@@ -84,6 +89,6 @@ impl Counter {
         }
         let sum = self.value + u64::from(step);
         self.value = sum & COUNTER_MASK;
-        sum > COUNTER_MASK
+        (step != 0).then_some(sum > COUNTER_MASK)
     }
 }

@@ -67,11 +67,13 @@ impl Pmu {
         }
         let mut interrupted = false;
         for branch in (0..ticks).map(|tick| tick % 8 == 0) {
-            if branch {
+            // SMM runs with architectural LBR turned off.
+            if branch && !self.shape.golden_cove {
                 self.take_branch(&Branch {
                     kind: BranchKind::Jump,
                     from: SMRAM + 32,
                     to: SMRAM,
+                    begins_in_user: false,
                     ends_in_user: false,
                     mispredicted: false,
                 });

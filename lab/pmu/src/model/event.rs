@@ -1,6 +1,17 @@
 //! What a tick of execution did, and which events that amounts to.
 
-use super::CacheLevel;
+use super::{CacheLevel, Shape};
+
+/// The slots of one cycle.
+pub(super) const PIPELINE_WIDTH: u8 = 4;
+
+/// The registers that some events have beside their selectors.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Qualifiers {
+    pub(super) offcore: [u64; 2],
+    pub(super) frontend: u64,
+    pub(super) latency_threshold: u64,
+}
 
 /// What the CPU did in one tick: an instruction, or one step of a repeated string instruction.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,6 +38,12 @@ pub struct Tick {
     pub cache_references: u8,
     /// Those of them that missed it.
     pub cache_misses: u8,
+    /// Where the instruction was found.
+    pub fetch_level: CacheLevel,
+    /// Where its last load was.
+    pub load_level: CacheLevel,
+    /// Where its last store was.
+    pub store_level: CacheLevel,
 }
 
 impl Tick {
@@ -45,6 +62,7 @@ pub(super) enum Event {
     Instructions,
     Branches,
     ConditionalBranches,
+    TakenConditionalBranches,
     NearTakenBranches,
     BranchMisses,
     CacheReferences,
@@ -52,6 +70,10 @@ pub(super) enum Event {
     Loads,
     Stores,
     LoadsAndStores,
+    SlowLoads,
+    /// By the number of its register.
+    Offcore(usize),
+    Frontend,
     /// A valid selector for something that never happens here.
     Unmodelled,
 }
@@ -62,8 +84,15 @@ impl Event {
         [Self::Instructions, Self::Cycles, Self::Cycles, Self::Slots];
 
     /// Decodes `umask << 8 | event`. Core and reference cycles agree, as the clock never changes.
-    pub(super) fn from_code(code: u64) -> Self {
+    pub(super) fn from_code(code: u64, shape: Shape) -> Self {
         match code {
+            0x01c4 if shape.golden_cove => Self::TakenConditionalBranches,
+            0x11c4 if shape.golden_cove => Self::ConditionalBranches,
+            0x01cd if shape.golden_cove => Self::SlowLoads,
+            0x02cd if shape.golden_cove => Self::Stores,
+            0x012a if shape.golden_cove => Self::Offcore(0),
+            0x012b if shape.golden_cove => Self::Offcore(1),
+            0x01c6 if shape.golden_cove => Self::Frontend,
             0x003c | 0x013c => Self::Cycles,
             0x01a4 => Self::Slots,
             0x00c0 => Self::Instructions,
@@ -80,8 +109,7 @@ impl Event {
         }
     }
 
-    pub(super) fn occurrences(self, tick: &Tick) -> u8 {
-        const PIPELINE_WIDTH: u8 = 4;
+    pub(super) fn occurrences(self, tick: &Tick, qualifiers: &Qualifiers) -> u8 {
         match self {
             Self::Cycles | Self::Slots if tick.timeless => 0,
             Self::Cycles => 1,
@@ -89,6 +117,7 @@ impl Event {
             Self::Instructions => tick.retired.into(),
             Self::Branches => tick.branch.into(),
             Self::ConditionalBranches => tick.conditional.into(),
+            Self::TakenConditionalBranches => (tick.conditional && tick.near_taken).into(),
             Self::NearTakenBranches => tick.near_taken.into(),
             Self::BranchMisses => tick.mispredicted.into(),
             Self::CacheReferences => tick.cache_references,
@@ -96,7 +125,34 @@ impl Event {
             Self::Loads => tick.load.into(),
             Self::Stores => tick.store.into(),
             Self::LoadsAndStores => (tick.load || tick.store).into(),
+            Self::SlowLoads => {
+                (tick.load && tick.load_level.latency() > qualifiers.latency_threshold).into()
+            }
+            Self::Offcore(index) => offcore_responses(tick, qualifiers.offcore[index]),
+            Self::Frontend => {
+                const L1I_MISS: u64 = 0x12;
+                const L2_MISS: u64 = 0x13;
+                let counts_misses = matches!(qualifiers.frontend & 0xff, L1I_MISS | L2_MISS);
+                (counts_misses && tick.fetch_level != CacheLevel::Inner).into()
+            }
             Self::Unmodelled => 0,
         }
     }
+}
+
+/// Bits 0 to 2 of the register choose loads, stores and fetches, and the higher ones who answers.
+fn offcore_responses(tick: &Tick, register: u64) -> u8 {
+    const ANY_RESPONSE: u64 = 1 << 16;
+    const LAST_LEVEL_HIT: u64 = 0xf << 18;
+    const LAST_LEVEL_MISS: u64 = 0xff << 22;
+
+    let responses = |level| match level {
+        CacheLevel::Inner => 0,
+        CacheLevel::LastLevel => ANY_RESPONSE | LAST_LEVEL_HIT,
+        CacheLevel::Memory => ANY_RESPONSE | LAST_LEVEL_MISS,
+    };
+    (0..)
+        .zip([tick.load_level, tick.store_level, tick.fetch_level])
+        .map(|(bit, level)| u8::from(register >> bit & 1 == 1 && register & responses(level) != 0))
+        .sum()
 }

@@ -1,6 +1,6 @@
 //! Last branch records as Skylake and Ice Lake have them: 32 entries in format 5.
 
-use super::{GeneralProtection, within_mask};
+use super::{GeneralProtection, canonical, within_mask};
 
 pub(super) const ENTRIES: usize = 32;
 pub(super) const FORMAT: u64 = 5;
@@ -43,10 +43,19 @@ pub struct Branch {
     pub from: u64,
     /// Where it went.
     pub to: u64,
+    /// It began in ring 1, 2 or 3.
+    pub begins_in_user: bool,
     /// It ended in ring 1, 2 or 3.
     pub ends_in_user: bool,
     /// It was mispredicted.
     pub mispredicted: bool,
+}
+
+impl Branch {
+    /// Whether a call is `call next`, by which code finds its own address and never returns.
+    pub(super) fn is_empty_call(&self) -> bool {
+        self.to.wrapping_sub(self.from) == 5
+    }
 }
 
 /// A register of the stack.
@@ -76,14 +85,11 @@ pub(super) struct Stack {
     select: u64,
     top: usize,
     entries: [Entry; ENTRIES],
-    pub(super) ticks_since_record: u64,
 }
 
 impl Stack {
-    pub(super) fn record(&mut self, branch: &Branch) {
-        /// The length of `call next`, by which code finds its own address and never returns.
-        const EMPTY_CALL: u64 = 5;
-
+    /// `ticks` are those since the last record, and a new record takes them.
+    pub(super) fn record(&mut self, branch: &Branch, ticks: &mut u64) {
         let ring = if branch.ends_in_user { SKIP_OTHER_RINGS } else { SKIP_RING_0 };
         if self.select & (ring | 1 << branch.kind as u32) != 0 {
             return;
@@ -93,9 +99,9 @@ impl Stack {
                 self.entries[self.top] = Entry::default();
                 self.top = (self.top + ENTRIES - 1) % ENTRIES;
             }
-            (true, BranchKind::Call) if branch.to.wrapping_sub(branch.from) == EMPTY_CALL => {}
+            (true, BranchKind::Call) if branch.is_empty_call() => {}
             _ => {
-                let cycles = std::mem::take(&mut self.ticks_since_record).min(CYCLES);
+                let cycles = std::mem::take(ticks).min(CYCLES);
                 let info = cycles | if branch.mispredicted { MISPREDICTED } else { 0 };
                 self.top = (self.top + 1) % ENTRIES;
                 self.entries[self.top] = Entry { from: branch.from, to: branch.to, info };
@@ -118,8 +124,7 @@ impl Stack {
         register: LbrRegister,
         value: u64,
     ) -> Result<(), GeneralProtection> {
-        let is_canonical = matches!(value.cast_signed() >> 47, 0 | -1);
-        let address = if is_canonical { Ok(value) } else { Err(GeneralProtection) };
+        let address = canonical(value);
         match register {
             LbrRegister::Select => self.select = within_mask(value, 2 * CALL_STACK - 1)?,
             LbrRegister::Top => {

@@ -10,14 +10,26 @@ fn slot(key: u64, slots: u64) -> usize {
 }
 
 /// Where an access found its line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CacheLevel {
     /// Before the last level, which never saw the access.
+    #[default]
     Inner,
     /// In the last level.
     LastLevel,
     /// In no cache.
     Memory,
+}
+
+impl CacheLevel {
+    /// The cycles that PEBS reports for an access. The access itself takes none of them.
+    pub(super) fn latency(self) -> u64 {
+        match self {
+            Self::Inner => 5,
+            Self::LastLevel => 70,
+            Self::Memory => 250,
+        }
+    }
 }
 
 /// Two direct-mapped levels of 32 KiB and 1 MiB.

@@ -1,8 +1,10 @@
 //! Architectural performance monitoring, versions 4 and 5, and beside it RAPL and Intel PT.
 //!
 //! The model is strict, because a lenient one would hide a hypervisor's bugs: reserved bits,
-//! read-only registers and absent counters all raise #GP. It has no PEBS.
+//! read-only registers and absent counters all raise #GP.
 
+mod access;
+mod arch_lbr;
 pub mod clock;
 mod coasting;
 mod counter;
@@ -12,24 +14,29 @@ mod feedback;
 mod lbr;
 mod ledger;
 mod microarchitecture;
+mod pebs;
 mod rapl;
 mod register;
 mod shape;
 #[cfg(test)]
 mod tests;
+mod topdown;
 pub mod trace;
 mod variation;
 
-use counter::{COUNTER_MASK, Counter, Program};
+pub use arch_lbr::ArchLbrRegister;
+use counter::{COUNTER_MASK, Counter};
+use event::Qualifiers;
 pub use event::Tick;
 pub use feedback::FeedbackCounter;
 pub use lbr::{Branch, BranchKind, LbrRegister};
 pub use ledger::{AddressSpace, Ledger, Stay};
 pub use microarchitecture::{BranchPredictor, Cache, CacheLevel};
+pub use pebs::{Assist, LinearMemory, Retirement, Stored};
 pub use rapl::{Activity, Rapl};
 pub use register::Register;
-use shape::FIXED_BASE;
 pub use shape::Shape;
+use shape::{FIXED_BASE, METRICS_ENABLED};
 pub use variation::{Disturbance, Variation};
 
 const MAX_GENERAL: usize = 8;
@@ -52,6 +59,8 @@ const FREEZE_IN_SMM: u64 = 1 << 14;
 
 /// The counter that Skylake's microcode for TSX uses for itself.
 const TSX_COUNTER: usize = 3;
+/// The counter that the metrics are shares of.
+const SLOTS: usize = FIXED_BASE + 3;
 
 /// The access raises #GP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +68,10 @@ pub struct GeneralProtection;
 
 fn within_mask(value: u64, valid: u64) -> Result<u64, GeneralProtection> {
     if value & !valid == 0 { Ok(value) } else { Err(GeneralProtection) }
+}
+
+fn canonical(address: u64) -> Result<u64, GeneralProtection> {
+    if matches!(address.cast_signed() >> 47, 0 | -1) { Ok(address) } else { Err(GeneralProtection) }
 }
 
 /// One logical CPU's PMU.
@@ -72,9 +85,13 @@ pub struct Pmu {
     fixed_ctrl: u64,
     global_ctrl: u64,
     global_status: u64,
-    metrics: u64,
+    metrics: topdown::Metrics,
+    qualifiers: Qualifiers,
+    pebs: pebs::Pebs,
     debug_ctl: u64,
     lbr: lbr::Stack,
+    arch_lbr: arch_lbr::Stack,
+    ticks_since_branch_record: u64,
     /// The counters that their own control register enables.
     programmed: u64,
     /// Those of them that interrupt when they overflow.
@@ -112,9 +129,13 @@ impl Pmu {
             fixed_ctrl: 0,
             global_ctrl: shape.general_bits(),
             global_status: 0,
-            metrics: 0,
+            metrics: topdown::Metrics::default(),
+            qualifiers: Qualifiers::default(),
+            pebs: pebs::Pebs::default(),
             debug_ctl: 0,
             lbr: lbr::Stack::default(),
+            arch_lbr: arch_lbr::Stack::default(),
+            ticks_since_branch_record: 0,
             programmed: 0,
             interrupting: 0,
             any_thread: 0,
@@ -129,18 +150,27 @@ impl Pmu {
 
     /// Whether the cache accesses of a [`Tick`] matter.
     pub fn watches_caches(&self) -> bool {
-        self.on_caches != 0
+        self.on_caches | self.pebs.enabled != 0
+    }
+
+    fn lbr_is_enabled(&self) -> bool {
+        self.debug_ctl & RECORD_BRANCHES != 0 || self.arch_lbr.is_enabled()
     }
 
     /// Whether [`take_branch`](Self::take_branch) has anything to do.
     pub fn records_branches(&self) -> bool {
-        self.debug_ctl & RECORD_BRANCHES != 0 && self.global_status & LBR_FROZEN == 0
+        self.lbr_is_enabled() && self.global_status & LBR_FROZEN == 0
     }
 
     /// Offers a branch to the LBR stack. It comes before its tick, whose overflow may freeze that.
     pub fn take_branch(&mut self, branch: &Branch) {
-        if self.records_branches() {
-            self.lbr.record(branch);
+        if !self.records_branches() {
+            return;
+        }
+        if self.shape.golden_cove {
+            self.arch_lbr.record(branch, &mut self.ticks_since_branch_record);
+        } else {
+            self.lbr.record(branch, &mut self.ticks_since_branch_record);
         }
     }
 
@@ -154,20 +184,18 @@ impl Pmu {
     fn request_pmi(&mut self) {
         let skid = self.skid.saturating_add(self.variation().map_or(0, Variation::skid));
         self.pmi_in_flight.get_or_insert(skid);
-        for (control, frozen) in [
-            (FREEZE_LBR_ON_PMI | RECORD_BRANCHES, LBR_FROZEN),
-            (FREEZE_COUNTERS_ON_PMI, COUNTERS_FROZEN),
-        ] {
-            if self.debug_ctl & control == control {
-                self.global_status |= frozen;
-            }
+        if self.debug_ctl & FREEZE_LBR_ON_PMI != 0 && self.lbr_is_enabled() {
+            self.global_status |= LBR_FROZEN;
+        }
+        if self.debug_ctl & FREEZE_COUNTERS_ON_PMI != 0 {
+            self.global_status |= COUNTERS_FROZEN;
         }
     }
 
     /// Counts one tick, and says whether a PMI reaches the local APIC at its end.
     pub fn tick(&mut self, tick: &Tick) -> bool {
-        self.count(tick, self.programmed);
-        self.lbr.ticks_since_record += 1;
+        self.pebs.due = self.count(tick, self.programmed);
+        self.ticks_since_branch_record += 1;
         let arrived = self.pmi_in_flight == Some(0);
         self.pmi_in_flight = self.pmi_in_flight.and_then(|left| left.checked_sub(1));
         arrived
@@ -179,145 +207,34 @@ impl Pmu {
         if is_frozen { 0 } else { self.programmed & self.global_ctrl }
     }
 
-    /// Offers a tick to those of these counters that are running.
-    fn count(&mut self, tick: &Tick, counters: u64) {
+    /// Offers a tick to those of these counters that are running, and returns those for which it
+    /// calls for a PEBS record.
+    fn count(&mut self, tick: &Tick, counters: u64) -> u64 {
         let running = self.running() & counters;
         // Real microcode spoils it at each transaction, even a speculative one. Bochs has no TSX,
         // so this is a machine on which every instruction might have been one.
         if running >> TSX_COUNTER & 1 == 1 && self.shape.force_abort && !self.force_abort {
             self.counters[TSX_COUNTER].value = 0;
         }
+        let mut due = 0;
         for bit in bits(running) {
-            if self.counters[bit].count(tick) {
+            let Some(wrapped) = self.counters[bit].count(tick, &self.qualifiers) else { continue };
+            due |= self.pebs.triggered(1 << bit, self.global_status >> bit & 1 == 1, wrapped);
+            if bit == SLOTS && self.global_ctrl & METRICS_ENABLED != 0 {
+                self.metrics.count(tick);
+            }
+            if wrapped {
                 self.global_status |= 1 << bit;
                 if self.interrupting >> bit & 1 == 1 {
                     self.request_pmi();
                 }
             }
         }
+        due
     }
 
     /// Ends the skid early, for a CPU that stops ticking. Says whether a PMI was in flight.
     pub fn take_pmi_in_flight(&mut self) -> bool {
         self.pmi_in_flight.take().is_some()
-    }
-
-    /// RDPMC, once its privilege check has passed.
-    pub fn rdpmc(&self, ecx: u32) -> Result<u64, GeneralProtection> {
-        let index = (ecx & 0xffff) as usize;
-        self.read(match ecx >> 16 {
-            0 => Register::Counter(index),
-            0x4000 => Register::FixedCounter(index),
-            0x2000 if index == 0 => Register::Metrics,
-            _ => return Err(GeneralProtection),
-        })
-    }
-
-    /// RDMSR.
-    pub fn read(&self, register: Register) -> Result<u64, GeneralProtection> {
-        self.require_present(register)?;
-        Ok(match register {
-            Register::Counter(index) | Register::FullWidthCounter(index) => {
-                self.counters[index].value
-            }
-            Register::FixedCounter(index) => self.counters[FIXED_BASE + index].value,
-            Register::Selector(index) => self.selectors[index],
-            Register::FixedCtrl => self.fixed_ctrl,
-            Register::GlobalCtrl => self.global_ctrl,
-            Register::GlobalStatus => self.global_status,
-            Register::GlobalStatusReset | Register::GlobalStatusSet => 0,
-            Register::GlobalInUse => self.in_use(),
-            Register::Capabilities => self.shape.perf_capabilities(),
-            Register::Metrics => self.metrics,
-            Register::DebugCtl => self.debug_ctl,
-            Register::ForceAbort => self.force_abort.into(),
-            Register::SmiCount => self.smis,
-            Register::Lbr(register) => self.lbr.read(register),
-        })
-    }
-
-    /// WRMSR.
-    pub fn write(&mut self, register: Register, value: u64) -> Result<(), GeneralProtection> {
-        self.require_present(register)?;
-        let only = |valid: u64| within_mask(value, valid);
-        let enable_bits = self.shape.enable_bits();
-        match register {
-            Register::Counter(index) => {
-                let sign_extended = (value << 32).cast_signed() >> 32;
-                self.counters[index].value = sign_extended.cast_unsigned() & COUNTER_MASK;
-            }
-            Register::FullWidthCounter(index) => self.counters[index].value = only(COUNTER_MASK)?,
-            Register::FixedCounter(index) => {
-                self.counters[FIXED_BASE + index].value = only(COUNTER_MASK)?
-            }
-            Register::Selector(index) => {
-                self.selectors[index] = only(u32::MAX.into())?;
-                self.program(index, Program::from_selector(value));
-            }
-            Register::FixedCtrl => {
-                self.fixed_ctrl = only((1 << (4 * self.shape.fixed)) - 1)?;
-                for index in 0..self.shape.fixed as usize {
-                    self.program(FIXED_BASE + index, Program::from_fixed_ctrl(value, index));
-                }
-            }
-            Register::GlobalCtrl => self.global_ctrl = only(enable_bits)?,
-            Register::GlobalStatusReset => {
-                self.global_status &= !only(enable_bits | SETTABLE_FLAGS | CONDITION_CHANGED)?;
-            }
-            Register::GlobalStatusSet => self.global_status |= only(enable_bits | SETTABLE_FLAGS)?,
-            Register::Metrics => self.metrics = value,
-            Register::DebugCtl => {
-                let freezes = FREEZE_LBR_ON_PMI | FREEZE_COUNTERS_ON_PMI | FREEZE_IN_SMM;
-                self.debug_ctl = only(RECORD_BRANCHES | STEP_BY_BRANCHES | freezes)?;
-            }
-            Register::ForceAbort => self.force_abort = only(1)? == 1,
-            Register::Lbr(register) => self.lbr.write(register, value)?,
-            Register::GlobalStatus
-            | Register::GlobalInUse
-            | Register::Capabilities
-            | Register::SmiCount => {
-                return Err(GeneralProtection);
-            }
-        }
-        Ok(())
-    }
-
-    fn require_present(&self, register: Register) -> Result<(), GeneralProtection> {
-        let present = match register {
-            Register::Counter(index)
-            | Register::FullWidthCounter(index)
-            | Register::Selector(index) => index < self.shape.general as usize,
-            Register::FixedCounter(index) => index < self.shape.fixed as usize,
-            Register::Metrics => self.shape.metrics,
-            Register::ForceAbort => self.shape.force_abort,
-            _ => true,
-        };
-        if present { Ok(()) } else { Err(GeneralProtection) }
-    }
-
-    fn program(&mut self, bit: usize, program: Option<Program>) {
-        self.counters[bit].program = program;
-        for (set, is_member) in [
-            (&mut self.programmed, program.is_some()),
-            (&mut self.interrupting, program.is_some_and(|program| program.interrupts)),
-            (&mut self.any_thread, program.is_some_and(|program| program.any_thread)),
-            (&mut self.every_tick, program.is_some_and(Program::counts_every_tick)),
-            (&mut self.on_caches, program.is_some_and(Program::counts_cache_accesses)),
-        ] {
-            *set = *set & !(1 << bit) | u64::from(is_member) << bit;
-        }
-    }
-
-    fn in_use(&self) -> u64 {
-        const SELECTOR_INTERRUPT: u64 = 1 << 20;
-        const FIXED_INTERRUPTS: u64 = 0x8888;
-        const PMI_IN_USE: u64 = 1 << 63;
-        let mut in_use = self.programmed >> FIXED_BASE << FIXED_BASE;
-        for (index, selector) in self.selectors.iter().enumerate() {
-            in_use |= u64::from(selector & 0xff != 0) << index;
-        }
-        let interrupts = self.fixed_ctrl & FIXED_INTERRUPTS != 0
-            || self.selectors.iter().any(|selector| selector & SELECTOR_INTERRUPT != 0);
-        in_use | if interrupts { PMI_IN_USE } else { 0 }
     }
 }

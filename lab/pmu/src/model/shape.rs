@@ -2,11 +2,15 @@
 
 use std::str::FromStr;
 
+use super::{arch_lbr, lbr, pebs};
+
 /// The width of every counter, in bits.
 pub const COUNTER_BITS: u32 = 48;
 
 /// The bit of fixed counter 0 in the global registers.
 pub(super) const FIXED_BASE: usize = 32;
+/// The bit of `PERF_METRICS` there.
+pub(super) const METRICS_ENABLED: u64 = 1 << 48;
 
 /// The counters and features of one CPU generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +22,34 @@ pub struct Shape {
     pub(super) metrics: bool,
     /// Whether the microcode for TSX takes general counter 3, unless transactions are made to abort.
     pub(super) force_abort: bool,
+    /// Whether it is that of a Golden Cove core, with PEBS, architectural LBR, the second level of the
+    /// metrics, the offcore and frontend registers, and that core's codes for events.
+    pub golden_cove: bool,
 }
 
 impl Shape {
     /// Perfmon v4, with four general and three fixed counters.
-    pub const SKYLAKE: Self =
-        Self { version: 4, general: 4, fixed: 3, metrics: false, force_abort: true };
+    pub const SKYLAKE: Self = Self {
+        version: 4,
+        general: 4,
+        fixed: 3,
+        metrics: false,
+        force_abort: true,
+        golden_cove: false,
+    };
 
     /// Perfmon v5, with eight general and four fixed counters, and `PERF_METRICS`.
-    pub const ICELAKE: Self =
-        Self { version: 5, general: 8, fixed: 4, metrics: true, force_abort: false };
+    pub const ICELAKE: Self = Self {
+        version: 5,
+        general: 8,
+        fixed: 4,
+        metrics: true,
+        force_abort: false,
+        golden_cove: false,
+    };
+
+    /// The whole PMU of Sapphire Rapids.
+    pub const SAPPHIRE: Self = Self { golden_cove: true, ..Self::ICELAKE };
 
     /// EAX, EBX, ECX and EDX of CPUID leaf 0xA.
     pub fn cpuid_leaf(self) -> [u32; 4] {
@@ -45,26 +67,46 @@ impl Shape {
 
     /// What it adds to EDX of CPUID leaf 7.
     pub fn extended_features(self) -> u32 {
-        u32::from(self.force_abort) << 13
+        u32::from(self.force_abort) << 13 | u32::from(self.golden_cove) << 19
+    }
+
+    /// CPUID leaf 0x1C, if it has architectural LBR.
+    pub fn lbr_leaf(self) -> Option<[u32; 4]> {
+        self.golden_cove.then_some(arch_lbr::CPUID_LEAF)
     }
 
     pub(super) fn perf_capabilities(self) -> u64 {
         const SMM_FREEZE: u64 = 1 << 12;
         const FULL_WIDTH_WRITES: u64 = 1 << 13;
         const METRICS_AVAILABLE: u64 = 1 << 15;
+        const PEBS: u64 = 1 << 6 | 1 << 7 | pebs::FORMAT << 8 | 1 << 14;
         let metrics = if self.metrics { METRICS_AVAILABLE } else { 0 };
-        super::lbr::FORMAT | SMM_FREEZE | FULL_WIDTH_WRITES | metrics
+        let records = if self.golden_cove { arch_lbr::FORMAT | PEBS } else { lbr::FORMAT };
+        records | SMM_FREEZE | FULL_WIDTH_WRITES | metrics
     }
 
     pub(super) fn general_bits(self) -> u64 {
         (1 << self.general) - 1
     }
 
+    pub(super) fn counter_bits(self) -> u64 {
+        self.general_bits() | ((1 << self.fixed) - 1) << FIXED_BASE
+    }
+
     /// The bits that `IA32_PERF_GLOBAL_CTRL` accepts.
     pub(super) fn enable_bits(self) -> u64 {
-        const METRICS: u64 = 1 << 48;
-        let fixed = ((1 << self.fixed) - 1) << FIXED_BASE;
-        self.general_bits() | fixed | if self.metrics { METRICS } else { 0 }
+        self.counter_bits() | if self.metrics { METRICS_ENABLED } else { 0 }
+    }
+
+    /// The bits that `IA32_PERFEVTSELx` accepts.
+    pub(super) fn selector_bits(self) -> u64 {
+        u64::from(u32::MAX) | u64::from(self.golden_cove) << 34
+    }
+
+    /// The bits that `IA32_FIXED_CTR_CTRL` accepts.
+    pub(super) fn fixed_ctrl_bits(self) -> u64 {
+        let adaptive = if self.golden_cove { 0x1111 << 32 } else { 0 };
+        ((1 << (4 * self.fixed)) - 1) | adaptive
     }
 }
 
@@ -75,7 +117,8 @@ impl FromStr for Shape {
         match name {
             "skylake" => Ok(Self::SKYLAKE),
             "icelake" => Ok(Self::ICELAKE),
-            _ => Err(format!("{name:?} is not a PMU shape: use skylake or icelake")),
+            "sapphire" => Ok(Self::SAPPHIRE),
+            _ => Err(format!("{name:?} is not a PMU shape: use skylake, icelake or sapphire")),
         }
     }
 }

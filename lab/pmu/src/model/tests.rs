@@ -145,7 +145,14 @@ fn msr_numbers_decode_to_their_registers() {
 }
 
 fn take(pmu: &mut Pmu, kind: BranchKind, from: u64, ends_in_user: bool) {
-    pmu.take_branch(&Branch { kind, from, to: from + 100, ends_in_user, mispredicted: false });
+    pmu.take_branch(&Branch {
+        kind,
+        from,
+        to: from + 100,
+        begins_in_user: ends_in_user,
+        ends_in_user,
+        mispredicted: false,
+    });
     pmu.tick(&user_branch());
 }
 

@@ -21,6 +21,9 @@
 #ifndef wrmsrq
 #define wrmsrq(msr, value)		wrmsrl(msr, value)
 #endif
+#ifndef rdmsrq_safe
+#define rdmsrq_safe(msr, value)		rdmsrl_safe(msr, value)
+#endif
 #ifndef wrmsrq_safe
 #define wrmsrq_safe(msr, value)		wrmsrl_safe(msr, value)
 #endif

@@ -63,6 +63,21 @@
 #define KVM_VPMU_REFUSED_GUEST_FEATURES	12
 #define KVM_VPMU_REFUSED_NO_RAWIO	13
 #define KVM_VPMU_REFUSED_SCOPE		14
+#define KVM_VPMU_REFUSED_FEATURE	15
+
+/*
+ * What a VM can have beside the counters.  With any of them, each vCPU's CPUID
+ * must show perfmon v5 and all of KVM's counters, and may show the features.  The
+ * shim adds them to what the guest reads in IA32_PERF_CAPABILITIES, and serves
+ * their MSRs to the guest and to user space.  Under emulation they stand still.
+ */
+#define KVM_VPMU_FEATURE_ARCH_LBR	(1 << 0)
+/* Fixed counter 3 and PERF_METRICS. */
+#define KVM_VPMU_FEATURE_TOPDOWN	(1 << 1)
+/* The offcore and frontend registers. */
+#define KVM_VPMU_FEATURE_EXTRA_REGS	(1 << 2)
+/* With adaptive records and load latency.  Domain scope cannot have it. */
+#define KVM_VPMU_FEATURE_PEBS		(1 << 3)
 
 #define KVM_VPMU_OWNER_NONE		0
 #define KVM_VPMU_OWNER_HOST		1
@@ -81,6 +96,10 @@ struct kvm_vpmu_info {
 	__u32 nr_fixed_counters;
 	/* By mode.  Who owns the PMU at the moment plays no part. */
 	__u32 refusals[KVM_VPMU_NR_MODES];
+	/* The KVM_VPMU_FEATURE_* that this host can give. */
+	__u32 features;
+	/* That of the records, if PEBS is among them. */
+	__u32 pebs_format;
 };
 
 /* "Never" is stock KVM's emulation, whatever the host's default mode. */
@@ -107,7 +126,7 @@ struct kvm_vpmu_policy {
 	__u32 switch_point;
 	__u32 pmi_delivery;
 	__u32 scope;
-	/* Must be zero. */
+	/* KVM_VPMU_FEATURE_*.  They cannot change once there is a vCPU. */
 	__u32 flags;
 };
 

@@ -32,7 +32,7 @@ const MUTATIONS: &[Mutation] = &[
     Mutation {
         safeguard: "scrubbing",
         file: "vmx/vpmu_registers.c",
-        original: "replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);",
+        original: "vpmu_replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);",
         replacement: "",
         scenario: "safeguards::host_finds_nothing_of_a_guests_in_the_pmu",
         symptom: "failed: counters",

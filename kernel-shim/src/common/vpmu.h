@@ -34,6 +34,11 @@
 #define VPMU_COUNTERS			BIT(0)
 #define VPMU_EVENTSELS			BIT(1)
 #define VPMU_LBR			BIT(2)
+#define VPMU_TOPDOWN			BIT(3)
+/* The hardware has only what VPMU_TOPDOWN has counted since the load. */
+#define VPMU_TOPDOWN_SUM		BIT(4)
+#define VPMU_EXTRA_REGS			BIT(5)
+#define VPMU_PEBS			BIT(6)
 
 /* The events that KVM retires on a guest's behalf. */
 enum vpmu_event {
@@ -61,6 +66,7 @@ struct vpmu_stats {
 /* Written under kvm->lock. */
 struct vpmu_vm {
 	u8 mode;
+	u8 features;
 	bool domain_scope;
 	/* User space chose the mode, as opposed to the host's default. */
 	bool asked;
@@ -104,6 +110,8 @@ struct vpmu_vcpu {
 	};
 	/* The VM's mode, unless this vCPU is demoted or @unfit. */
 	u8 mode;
+	/* The VM's KVM_VPMU_FEATURE_*. */
+	u8 features;
 	bool mode_is_stale;
 	/* The guest has been shown something that passthrough cannot provide. */
 	bool unfit;
@@ -166,8 +174,8 @@ struct vpmu_ops {
 	u32 (*refusal_of_mode)(u32 mode);
 	/* Names what the guest has been shown that passthrough cannot provide, or gives NULL. */
 	const char *(*obstacle)(struct kvm_vcpu *vcpu);
-	/* The features beyond the counters that the guest has been shown. */
-	u8 (*features)(struct kvm_vcpu *vcpu);
+	/* Whether the guest has something that emulation also gives, but keeps elsewhere. */
+	bool (*is_tied_to_provider)(struct kvm_vcpu *vcpu);
 	/* Undoes the controls of the old mode, and returns the mode that the vCPU can have. */
 	u8 (*change_mode)(struct kvm_vcpu *vcpu, u8 mode);
 
@@ -183,15 +191,18 @@ struct vpmu_ops {
 
 	/* KVM is about to emulate an access to this MSR. */
 	void (*prepare_access)(struct kvm_vcpu *vcpu, u32 msr);
+	/* Serves RDPMC of a counter that KVM does not know, or returns false. */
+	bool (*read_counter)(struct kvm_vcpu *vcpu, u32 counter, u64 *data);
 	/* A selector or a filter has changed. */
 	void (*program_counters)(struct kvm_vcpu *vcpu);
 	void (*count_emulated)(struct kvm_vcpu *vcpu, enum vpmu_event event);
 };
 
 #define VPMU_FOR_EACH_OP(op)								\
-	op(can_trace) op(refusal_of_mode) op(obstacle) op(features) op(change_mode)	\
-	op(host_is_tracing) op(load) op(save) op(start_counters)			\
-	op(overflow_is_pending) op(prepare_access) op(program_counters) op(count_emulated)
+	op(can_trace) op(refusal_of_mode) op(obstacle) op(is_tied_to_provider)		\
+	op(change_mode) op(host_is_tracing) op(load) op(save) op(start_counters)	\
+	op(overflow_is_pending) op(prepare_access) op(read_counter) op(program_counters)	\
+	op(count_emulated)
 
 struct vpmu_vendor {
 	struct module *owner;
@@ -204,6 +215,10 @@ struct vpmu_vendor {
 	u32 nr_gp;
 	u32 nr_fixed;
 	u32 eventsel_base;
+
+	/* As in struct kvm_vpmu_info. */
+	u32 features;
+	u32 pebs_format;
 };
 
 /* vpmu_ops.c: the vendor, which changes only while /dev/kvm does not exist */
@@ -237,6 +252,18 @@ static inline void vpmu_prepare_access(struct kvm_vcpu *vcpu, u32 msr)
 {
 	if (to_vpmu(vcpu)->mode)
 		vpmu_call(prepare_access)(vcpu, msr);
+}
+
+static inline bool vpmu_read_counter(struct kvm_vcpu *vcpu, u32 counter, u64 *data)
+{
+	return to_vpmu(vcpu)->features && vpmu_call(read_counter)(vcpu, counter, data);
+}
+
+/* Most registers are zero on both sides, and a WRMSR is dear. */
+static __always_inline void vpmu_replace_msr(u32 msr, u64 old, u64 new)
+{
+	if (old != new)
+		vpmu_wrmsr_untraced(msr, new);
 }
 
 /* Returns false if the event is KVM's to count. */

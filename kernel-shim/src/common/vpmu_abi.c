@@ -12,6 +12,9 @@
 #include "pmu.h"
 #include "vpmu.h"
 
+#define KNOWN_FEATURES	(KVM_VPMU_FEATURE_ARCH_LBR | KVM_VPMU_FEATURE_TOPDOWN | \
+			 KVM_VPMU_FEATURE_EXTRA_REGS | KVM_VPMU_FEATURE_PEBS)
+
 static const char * const mode_names[KVM_VPMU_NR_MODES] = {
 	[KVM_VPMU_MODE_NONE]		= "none",
 	[KVM_VPMU_MODE_MEDIATED]	= "mediated",
@@ -82,6 +85,8 @@ int vpmu_query(struct kvm_vpmu_info __user *argp)
 		.perfmon_version = vpmu_vendor.version,
 		.nr_gp_counters = vpmu_vendor.nr_gp,
 		.nr_fixed_counters = vpmu_vendor.nr_fixed,
+		.features = vpmu_vendor.features,
+		.pebs_format = vpmu_vendor.pebs_format,
 	};
 	u32 mode, size;
 
@@ -115,7 +120,7 @@ static u32 mode_of_policy(const struct kvm_vpmu_policy *policy)
 	};
 	u32 mode;
 
-	if (policy->scope > KVM_VPMU_SCOPE_DOMAIN || policy->flags)
+	if (policy->scope > KVM_VPMU_SCOPE_DOMAIN || policy->flags & ~KNOWN_FEATURES)
 		return KVM_VPMU_NR_MODES;
 
 	for (mode = 0; mode < ARRAY_SIZE(modes); mode++) {
@@ -138,7 +143,7 @@ static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 		return KVM_VPMU_REFUSED_NOT_SHARED;
 	/* Emulation keeps the branch records in a perf event, where they cannot be moved. */
 	kvm_for_each_vcpu(i, vcpu, kvm) {
-		if (!mode != !vm->mode && vpmu_call(features)(vcpu))
+		if (!mode != !vm->mode && vpmu_call(is_tied_to_provider)(vcpu))
 			return KVM_VPMU_REFUSED_GUEST_FEATURES;
 	}
 	if (!mode)
@@ -165,6 +170,19 @@ static u32 refusal_of_scope(struct kvm *kvm, u32 mode, bool domain_scope)
 		return KVM_VPMU_REFUSED_SCOPE;
 	/* The counts tell the guest much about the host's kernel. */
 	return may_use_raw_hardware() ? KVM_VPMU_ACCEPTED : KVM_VPMU_REFUSED_NO_RAWIO;
+}
+
+static u32 refusal_of_features(struct kvm *kvm, u32 features, bool domain_scope)
+{
+	features &= KNOWN_FEATURES;
+	if (features & ~vpmu_vendor.features)
+		return KVM_VPMU_REFUSED_FEATURE;
+	/* The counters would run in the host, where no record may be written. */
+	if (features & KVM_VPMU_FEATURE_PEBS && domain_scope)
+		return KVM_VPMU_REFUSED_FEATURE;
+	if (kvm->created_vcpus && features != to_vpmu_vm(kvm)->features)
+		return KVM_VPMU_REFUSED_GUEST_FEATURES;
+	return KVM_VPMU_ACCEPTED;
 }
 
 static u32 set_vm_mode(struct kvm *kvm, u32 mode)
@@ -212,8 +230,10 @@ int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 	domain_scope = policy.scope == KVM_VPMU_SCOPE_DOMAIN;
 
 	mutex_lock(&kvm->lock);
-	refusal = refusal_of_scope(kvm, mode, domain_scope) ?: set_vm_mode(kvm, mode);
+	refusal = refusal_of_scope(kvm, mode, domain_scope) ?:
+		  refusal_of_features(kvm, policy.flags, domain_scope) ?: set_vm_mode(kvm, mode);
 	if (!refusal) {
+		WRITE_ONCE(to_vpmu_vm(kvm)->features, policy.flags);
 		WRITE_ONCE(to_vpmu_vm(kvm)->asked, true);
 		WRITE_ONCE(to_vpmu_vm(kvm)->domain_scope, domain_scope);
 	}

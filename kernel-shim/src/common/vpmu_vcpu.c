@@ -9,6 +9,7 @@
 void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 {
 	to_vpmu(vcpu)->domain_scope = READ_ONCE(to_vpmu_vm(vcpu->kvm)->domain_scope);
+	to_vpmu(vcpu)->features = READ_ONCE(to_vpmu_vm(vcpu->kvm)->features);
 	vpmu_nmi_vcpu_init(vcpu);
 }
 EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_vcpu_create);

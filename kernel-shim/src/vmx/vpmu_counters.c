@@ -31,6 +31,28 @@ static void classify_counter(struct vpmu_vmx *intel, struct kvm_pmc *pmc, bool i
 	}
 }
 
+static void classify_fixed_counter(struct vpmu_vmx *intel, struct kvm_pmc *pmc, u64 field)
+{
+	if (field & (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER))
+		classify_counter(intel, pmc, field & INTEL_FIXED_0_ENABLE_PMI,
+				 field & INTEL_FIXED_0_KERNEL);
+}
+
+static noinline void classify_features(struct vpmu_vcpu *vpmu, struct vpmu_vmx *intel)
+{
+	u64 slots = fixed_ctrl_field(intel->fixed_ctrl, VPMU_SLOTS_COUNTER);
+
+	if (vpmu->features & KVM_VPMU_FEATURE_TOPDOWN &&
+	    slots & (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER)) {
+		vpmu->running |= VPMU_TOPDOWN;
+		classify_fixed_counter(intel, &intel->topdown.slots, slots);
+	}
+
+	/* Linux turns PEBS off for moments, in which the buffer's PMI may be on its way. */
+	if (vpmu->features & KVM_VPMU_FEATURE_PEBS && vpmu->running & VPMU_COUNTERS)
+		intel->interrupting |= GLOBAL_STATUS_BUFFER_OVF;
+}
+
 void vpmu_classify_counters(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
@@ -38,7 +60,7 @@ void vpmu_classify_counters(struct kvm_vcpu *vcpu)
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	u32 i;
 
-	vpmu->running &= ~VPMU_COUNTERS;
+	vpmu->running &= ~(VPMU_COUNTERS | VPMU_TOPDOWN);
 	intel->interrupting = 0;
 	intel->in_ring_0 = 0;
 	memset(intel->counting, 0, sizeof(intel->counting));
@@ -49,14 +71,11 @@ void vpmu_classify_counters(struct kvm_vcpu *vcpu)
 					 intel->eventsel[i] & ARCH_PERFMON_EVENTSEL_INT,
 					 intel->eventsel[i] & ARCH_PERFMON_EVENTSEL_OS);
 	}
-	for (i = 0; i < pmu->nr_arch_fixed_counters; i++) {
-		u64 field = fixed_ctrl_field(intel->fixed_ctrl, i);
-
-		if (field & (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER))
-			classify_counter(intel, &pmu->fixed_counters[i],
-					 field & INTEL_FIXED_0_ENABLE_PMI,
-					 field & INTEL_FIXED_0_KERNEL);
-	}
+	for (i = 0; i < pmu->nr_arch_fixed_counters; i++)
+		classify_fixed_counter(intel, &pmu->fixed_counters[i],
+				       fixed_ctrl_field(intel->fixed_ctrl, i));
+	if (vpmu->features)
+		classify_features(vpmu, intel);
 
 	/* GLOBAL_CTRL has no say here, since the guest can change it without an exit. */
 	vpmu->may_interrupt = intel->interrupting || intel->unfiltered;
@@ -92,10 +111,11 @@ void vpmu_read_eventsels(struct kvm_vcpu *vcpu)
 /* Only counters that interrupt are considered, as the other status bits may stay set for long. */
 bool vpmu_overflow_is_pending(struct kvm_vcpu *vcpu)
 {
-	u64 status, interrupting = to_vpmu_vmx(vcpu)->interrupting;
+	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
+	u64 status, interrupting = intel->interrupting;
 
 	if (to_vpmu(vcpu)->loaded & VPMU_EVENTSELS)
-		interrupting = ~vcpu_to_pmu(vcpu)->global_ctrl_rsvd;
+		interrupting = intel->status_bits & ~(intel->pebs.enable | GLOBAL_STATUS_LBRS_FROZEN);
 	if (!interrupting)
 		return false;
 
@@ -138,8 +158,11 @@ static noinline void increment_counters(struct kvm_vcpu *vcpu, unsigned long cou
 		if (kvm_pmu_cpl_matches(pmc) && increment(vpmu, pmc))
 			pmi |= test_bit(i, &intel->interrupting);
 	}
-	if (pmi)
-		vpmu_raise_emulated_pmi(vcpu);
+	if (!pmi)
+		return;
+
+	vpmu_freeze_lbr(vcpu);
+	vpmu_raise_emulated_pmi(vcpu);
 }
 
 static __always_inline void count_event(struct kvm_vcpu *vcpu, enum vpmu_event event, u64 counters)

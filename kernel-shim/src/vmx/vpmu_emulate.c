@@ -12,7 +12,10 @@
 #include "vmx.h"
 
 #define EVENTSEL_CONTROLS	(ARCH_PERFMON_EVENTSEL_USR | ARCH_PERFMON_EVENTSEL_OS | \
-				 ARCH_PERFMON_EVENTSEL_INT | ARCH_PERFMON_EVENTSEL_ENABLE)
+				 ARCH_PERFMON_EVENTSEL_INT | ARCH_PERFMON_EVENTSEL_ENABLE | \
+				 ICL_EVENTSEL_ADAPTIVE)
+#define FIXED_CONTROLS		(INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER | \
+				 INTEL_FIXED_0_ENABLE_PMI | ICL_FIXED_0_ADAPTIVE)
 
 static bool is_eventsel(struct kvm_vcpu *vcpu, u32 msr)
 {
@@ -29,6 +32,10 @@ void vpmu_vmx_prepare_access(struct kvm_vcpu *vcpu, u32 msr)
 {
 	if (msr == MSR_CORE_PERF_GLOBAL_CTRL)
 		return;
+
+	/* KVM asks for new programming only if a field that it knows changes. */
+	if (msr == MSR_CORE_PERF_FIXED_CTR_CTRL && to_vpmu(vcpu)->features)
+		kvm_make_request(KVM_REQ_PMU, vcpu);
 	if (!is_eventsel(vcpu, msr) || to_vpmu_vmx(vcpu)->unfiltered)
 		vpmu_put(vcpu);
 }
@@ -68,12 +75,12 @@ static void program_fixed_ctrl(struct kvm_vcpu *vcpu, struct kvm_pmu *pmu)
 	u32 i;
 
 	for (i = 0; i < pmu->nr_arch_fixed_counters; i++) {
-		u64 field = fixed_ctrl_field(pmu->fixed_ctr_ctrl, i) &
-			    (INTEL_FIXED_0_KERNEL | INTEL_FIXED_0_USER | INTEL_FIXED_0_ENABLE_PMI);
-
 		if (reaches_hardware(&pmu->fixed_counters[i]))
-			fixed_ctrl |= intel_fixed_bits_by_idx(i, field);
+			fixed_ctrl |= intel_fixed_bits_by_idx(i, FIXED_CONTROLS);
 	}
+	if (vpmu->features & KVM_VPMU_FEATURE_TOPDOWN && reaches_hardware(&intel->topdown.slots))
+		fixed_ctrl |= intel_fixed_bits_by_idx(VPMU_SLOTS_COUNTER, FIXED_CONTROLS);
+	fixed_ctrl &= pmu->fixed_ctr_ctrl;
 
 	if (vpmu->loaded && intel->fixed_ctrl != fixed_ctrl)
 		wrmsrq(MSR_CORE_PERF_FIXED_CTR_CTRL, fixed_ctrl);
@@ -105,6 +112,11 @@ void vpmu_program_counters(struct kvm_vcpu *vcpu)
 		program_eventsel(vcpu, &pmu->gp_counters[i]);
 	program_fixed_ctrl(vcpu, pmu);
 	vpmu_classify_counters(vcpu);
+
+	if (to_vpmu(vcpu)->features) {
+		vpmu_filter_pebs(vcpu);
+		vpmu_reload_if_wanting(vcpu);
+	}
 }
 
 static bool write_msr_irqoff(struct kvm_vcpu *vcpu, u32 msr, u64 data)
@@ -125,9 +137,9 @@ static bool write_msr_irqoff(struct kvm_vcpu *vcpu, u32 msr, u64 data)
 }
 
 /*
- * The guest writes LVTPC and its selectors at every switch of a profiled
- * task.  A write that faults has had no effect, and is left to the
- * slow path.
+ * The guest writes LVTPC, its selectors and the controls of its features at
+ * every switch of a profiled task.  A write that faults has had no effect, and
+ * is left to the slow path.
  */
 fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu)
 {
@@ -135,7 +147,8 @@ fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu)
 	u64 data = kvm_read_edx_eax(vcpu);
 	u32 msr = vpmu_read_ecx(vcpu);
 
-	if (msr != X2APIC_MSR(APIC_LVTPC) && !is_eventsel(vcpu, msr))
+	if (msr != X2APIC_MSR(APIC_LVTPC) && !is_eventsel(vcpu, msr) &&
+	    !(to_vpmu(vcpu)->features && vpmu_owns_msr(vcpu, msr, false)))
 		return handle_fastpath_wrmsr(vcpu);
 
 	kvm_vcpu_srcu_read_lock(vcpu);

@@ -10,12 +10,13 @@ bool vpmu_is_passthrough_msr(u32 msr)
 	case MSR_IA32_PERFCTR0 ... MSR_IA32_PERFCTR0 + KVM_MAX_NR_INTEL_GP_COUNTERS - 1:
 	case MSR_IA32_PMC0 ... MSR_IA32_PMC0 + KVM_MAX_NR_INTEL_GP_COUNTERS - 1:
 	case MSR_P6_EVNTSEL0 ... MSR_P6_EVNTSEL0 + KVM_MAX_NR_INTEL_GP_COUNTERS - 1:
-	case MSR_CORE_PERF_FIXED_CTR0 ... MSR_CORE_PERF_FIXED_CTR2:
+	case MSR_CORE_PERF_FIXED_CTR0 ... MSR_CORE_PERF_FIXED_CTR3:
+	case MSR_PERF_METRICS:
 	case MSR_CORE_PERF_FIXED_CTR_CTRL ... MSR_CORE_PERF_GLOBAL_OVF_CTRL:
 	case MSR_IA32_DEBUGCTLMSR:
 		return true;
 	default:
-		return false;
+		return vpmu_is_arch_lbr_msr(msr);
 	}
 }
 
@@ -65,6 +66,12 @@ static void set_eventsel_intercepts(struct kvm_vcpu *vcpu, bool trap)
 	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_FIXED_CTR_CTRL, MSR_TYPE_RW, trap);
 }
 
+static void set_topdown_intercepts(struct kvm_vcpu *vcpu, bool trap)
+{
+	vmx_set_intercept_for_msr(vcpu, MSR_CORE_PERF_FIXED_CTR3, MSR_TYPE_RW, trap);
+	vmx_set_intercept_for_msr(vcpu, MSR_PERF_METRICS, MSR_TYPE_RW, trap);
+}
+
 static void set_msr_intercepts(struct kvm_vcpu *vcpu, u8 features)
 {
 	u8 exposed = to_vpmu(vcpu)->exposed;
@@ -75,12 +82,18 @@ static void set_msr_intercepts(struct kvm_vcpu *vcpu, u8 features)
 		set_eventsel_intercepts(vcpu, !(exposed & VPMU_EVENTSELS));
 	if (features & VPMU_LBR)
 		vpmu_lbr_set_intercepts(vcpu, !(exposed & VPMU_LBR));
+	if (features & (VPMU_TOPDOWN | VPMU_TOPDOWN_SUM))
+		set_topdown_intercepts(vcpu, !(exposed & VPMU_TOPDOWN) || exposed & VPMU_TOPDOWN_SUM);
 }
 
-static void pass_rdpmc(struct kvm_vcpu *vcpu)
+static void set_rdpmc_intercept(struct kvm_vcpu *vcpu)
 {
-	if (vpmu_has_every_counter(vcpu_to_pmu(vcpu)))
+	u8 exposed = to_vpmu(vcpu)->exposed;
+
+	if (exposed && !(exposed & VPMU_TOPDOWN_SUM) && vpmu_has_every_counter(vcpu_to_pmu(vcpu)))
 		exec_controls_clearbit(to_vmx(vcpu), CPU_BASED_RDPMC_EXITING);
+	else
+		exec_controls_setbit(to_vmx(vcpu), CPU_BASED_RDPMC_EXITING);
 }
 
 /* KVM has set its own intercepts anew, as when user space changes the MSR filter. */
@@ -90,7 +103,7 @@ void vpmu_recalc_intercepts(struct kvm_vcpu *vcpu)
 
 	set_msr_intercepts(vcpu, exposed);
 	if (exposed)
-		pass_rdpmc(vcpu);
+		set_rdpmc_intercept(vcpu);
 }
 
 static void set_passthrough_controls(struct vcpu_vmx *vmx)
@@ -98,7 +111,6 @@ static void set_passthrough_controls(struct vcpu_vmx *vmx)
 	struct vpmu_vmx *intel = &vmx->vpmu_vmx;
 
 	vmx_stop_switching_perf_msrs(&vmx->vcpu);
-	pass_rdpmc(&vmx->vcpu);
 	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vmcs_write64(GUEST_IA32_PERF_GLOBAL_CTRL, intel->entry_global_ctrl);
@@ -112,7 +124,6 @@ static void set_passthrough_controls(struct vcpu_vmx *vmx)
 
 static void clear_passthrough_controls(struct vcpu_vmx *vmx)
 {
-	exec_controls_setbit(vmx, CPU_BASED_RDPMC_EXITING);
 	vm_entry_controls_clearbit(vmx, VM_ENTRY_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vm_exit_controls_clearbit(vmx, VM_EXIT_LOAD_IA32_PERF_GLOBAL_CTRL);
 	vmcs_write32(VM_EXIT_MSR_STORE_COUNT, 0);
@@ -125,7 +136,12 @@ void vpmu_expose_what_is_loaded(struct kvm_vcpu *vcpu)
 
 	vpmu->exposed = vpmu->loaded;
 	set_msr_intercepts(vcpu, changed);
+	set_rdpmc_intercept(vcpu);
 
+	if (changed & VPMU_LBR && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR)
+		vpmu_arch_lbr_set_controls(vcpu, vpmu->loaded & VPMU_LBR);
+	if (changed & VPMU_PEBS)
+		vmx_stop_switching_perf_msrs(vcpu);
 	if (!(changed & VPMU_COUNTERS))
 		return;
 	if (vpmu->loaded)

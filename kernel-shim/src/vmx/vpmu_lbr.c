@@ -3,8 +3,11 @@
  * PMU passthrough: the last branch records.
  *
  * The stack is some hundred MSRs, so it moves with the counters only while the
- * guest uses it.  A VM exit clears DEBUGCTL, and the host's own recording is off
- * while the stack is loaded, so nothing but the guest's branches enters it.
+ * guest uses it.  A VM exit stops the recording, and the host's own is off while
+ * the stack is loaded, so nothing but the guest's branches enters it.
+ *
+ * The stack is either the model's own, which DEBUGCTL controls and KVM knows of,
+ * or the architectural one, whose control is in vpmu_arch_lbr.c.
  */
 #include "x86.h"
 #include "pmu.h"
@@ -12,6 +15,8 @@
 
 #define LBR_SELECT_BITS	GENMASK_ULL(9, 0)
 #define LBR_INFO_BITS	(LBR_INFO_MISPRED | LBR_INFO_IN_TX | LBR_INFO_ABORT | LBR_INFO_CYCLES)
+#define ARCH_LBR_INFO_BITS \
+	(LBR_INFO_BITS | LBR_INFO_CYC_CNT_VALID | LBR_INFO_BR_TYPE | GENMASK_ULL(39, 32))
 
 /* These are zero unless the host was recording.  Perf keeps call stacks there. */
 static DEFINE_PER_CPU(u64 [VPMU_MAX_LBR_MSRS], host_lbr);
@@ -19,20 +24,27 @@ static DEFINE_PER_CPU(u64 [VPMU_MAX_LBR_MSRS], host_lbr);
 static u32 msrs[VPMU_MAX_LBR_MSRS] __ro_after_init;
 static u32 nr_msrs __ro_after_init;
 
-void __init vpmu_lbr_init(void)
+static bool is_architectural(void)
+{
+	return cpu_feature_enabled(X86_FEATURE_ARCH_LBR);
+}
+
+void __init vpmu_lbr_init(const struct x86_pmu_lbr *stack)
 {
 	u32 i;
 
-	if (!vmx_lbr_caps.nr || vmx_lbr_caps.nr > VPMU_MAX_LBR_ENTRIES)
+	if (!stack->nr || stack->nr > VPMU_MAX_LBR_ENTRIES)
 		return;
 
-	msrs[nr_msrs++] = MSR_LBR_SELECT;
-	msrs[nr_msrs++] = MSR_LBR_TOS;
-	for (i = 0; i < vmx_lbr_caps.nr; i++) {
-		msrs[nr_msrs++] = vmx_lbr_caps.from + i;
-		msrs[nr_msrs++] = vmx_lbr_caps.to + i;
-		if (vmx_lbr_caps.info)
-			msrs[nr_msrs++] = vmx_lbr_caps.info + i;
+	if (!is_architectural()) {
+		msrs[nr_msrs++] = MSR_LBR_SELECT;
+		msrs[nr_msrs++] = MSR_LBR_TOS;
+	}
+	for (i = 0; i < stack->nr; i++) {
+		msrs[nr_msrs++] = stack->from + i;
+		msrs[nr_msrs++] = stack->to + i;
+		if (stack->info)
+			msrs[nr_msrs++] = stack->info + i;
 	}
 }
 
@@ -45,9 +57,34 @@ bool vpmu_has_lbr(struct kvm_vcpu *vcpu)
 	return mode && intel_pmu_lbr_is_enabled(vcpu);
 }
 
+bool vpmu_has_any_lbr(struct kvm_vcpu *vcpu)
+{
+	return to_vpmu(vcpu)->features & KVM_VPMU_FEATURE_ARCH_LBR || vpmu_has_lbr(vcpu);
+}
+
+/* Does for a PMI that KVM raises what the hardware does for its own.  KVM does it up to v3. */
+void vpmu_freeze_lbr(struct kvm_vcpu *vcpu)
+{
+	if (vcpu_to_pmu(vcpu)->version < 4 || !(to_vpmu(vcpu)->running & VPMU_LBR) ||
+	    !(vmx_guest_debugctl_read() & DEBUGCTLMSR_FREEZE_LBRS_ON_PMI))
+		return;
+
+	vcpu_to_pmu(vcpu)->global_status |= GLOBAL_STATUS_LBRS_FROZEN;
+	if (to_vpmu(vcpu)->loaded)
+		wrmsrq(VPMU_MSR_GLOBAL_STATUS_SET, GLOBAL_STATUS_LBRS_FROZEN);
+}
+
+/* Perf has cleared the architectural control by now, but that stack fills from its first entry. */
+static bool host_has_records(struct kvm_vcpu *vcpu)
+{
+	if (is_architectural())
+		return vpmu_rdmsr_untraced(MSR_ARCH_LBR_FROM_0);
+	return to_vpmu_vmx(vcpu)->withheld_debugctl & DEBUGCTLMSR_LBR;
+}
+
 void vpmu_lbr_load(struct kvm_vcpu *vcpu)
 {
-	bool host_records = to_vpmu_vmx(vcpu)->withheld_debugctl & DEBUGCTLMSR_LBR;
+	bool host_records = host_has_records(vcpu);
 	u64 *host = *this_cpu_ptr(&host_lbr);
 	u32 i;
 
@@ -82,13 +119,18 @@ void vpmu_lbr_set_intercepts(struct kvm_vcpu *vcpu, bool trap)
 	for (i = 0; i < nr_msrs; i++)
 		vmx_set_intercept_for_msr(vcpu, msrs[i], MSR_TYPE_RW, trap);
 
-	/* Linux reads it after every PMI. */
+	if (is_architectural())
+		vmx_set_intercept_for_msr(vcpu, MSR_ARCH_LBR_CTL, MSR_TYPE_RW, trap);
+
+	/* Linux reads it after every PMI, or as it switches to a profiled task. */
 	vmx_set_intercept_for_msr(vcpu, MSR_IA32_DEBUGCTLMSR, MSR_TYPE_R, trap);
 }
 
 /* Addresses are let pass, as some formats keep flags in their high bits. */
 static u64 valid_bits(u32 msr)
 {
+	if (is_architectural())
+		return msr < MSR_ARCH_LBR_FROM_0 ? ARCH_LBR_INFO_BITS : ~0ULL;
 	if (msr == MSR_LBR_SELECT)
 		return LBR_SELECT_BITS;
 	if (msr == MSR_LBR_TOS)
@@ -98,7 +140,7 @@ static u64 valid_bits(u32 msr)
 	return ~0ULL;
 }
 
-/* vpmu_prepare_access() has saved the stack.  Returns false if the access faults. */
+/* The stack has been saved.  Returns false if the access faults. */
 bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
 {
 	u64 *lbr = to_vpmu_vmx(vcpu)->lbr;
@@ -126,7 +168,7 @@ bool vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
  */
 u64 vpmu_guest_debugctl(struct kvm_vcpu *vcpu, u64 debugctl)
 {
-	return vpmu_has_lbr(vcpu) ? debugctl & ~DEBUGCTLMSR_FREEZE_IN_SMM : debugctl;
+	return vpmu_has_any_lbr(vcpu) ? debugctl & ~DEBUGCTLMSR_FREEZE_IN_SMM : debugctl;
 }
 
 /* Returns false if the stack is not the shim's to provide. */

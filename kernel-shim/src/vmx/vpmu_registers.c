@@ -62,25 +62,12 @@ static noinline void save_host_events(struct host_registers *host)
 		rdmsrq(MSR_PERF_METRICS, host->events.metrics);
 }
 
-/* Most registers are zero on both sides, and a WRMSR is dear. */
-static __always_inline void replace_msr(u32 msr, u64 old, u64 new)
-{
-	if (old != new)
-		vpmu_wrmsr_untraced(msr, new);
-}
-
 static __always_inline u64 take_global_status(void)
 {
 	u64 status = vpmu_rdmsr_untraced(MSR_CORE_PERF_GLOBAL_STATUS);
 
-	replace_msr(MSR_CORE_PERF_GLOBAL_OVF_CTRL, 0, status);
+	vpmu_replace_msr(MSR_CORE_PERF_GLOBAL_OVF_CTRL, 0, status);
 	return status;
-}
-
-/* The hardware may set more, for hidden counters and the uncore. */
-static u64 guest_status_bits(struct kvm_pmu *pmu)
-{
-	return ~pmu->global_ctrl_rsvd | (~pmu->global_status_rsvd & GLOBAL_STATUS_LBRS_FROZEN);
 }
 
 /* A PEBS counter stays armed through its overflow bit.  The other flags are stale. */
@@ -143,16 +130,16 @@ void vpmu_protect_tsx_counter(struct vpmu_vmx *intel)
 		return;
 
 	rdmsrq(MSR_TSX_FORCE_ABORT, host->force_abort);
-	replace_msr(MSR_TSX_FORCE_ABORT, host->force_abort,
-		    host->force_abort | MSR_TFA_RTM_FORCE_ABORT);
+	vpmu_replace_msr(MSR_TSX_FORCE_ABORT, host->force_abort,
+			 host->force_abort | MSR_TFA_RTM_FORCE_ABORT);
 	host->forces_abort = true;
 }
 
 static void restore_force_abort(struct host_registers *host)
 {
 	if (host->forces_abort)
-		replace_msr(MSR_TSX_FORCE_ABORT, host->force_abort | MSR_TFA_RTM_FORCE_ABORT,
-			    host->force_abort);
+		vpmu_replace_msr(MSR_TSX_FORCE_ABORT,
+				 host->force_abort | MSR_TFA_RTM_FORCE_ABORT, host->force_abort);
 	host->forces_abort = false;
 }
 
@@ -186,19 +173,20 @@ static void load_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel)
 /* Leaves nothing of the guest's behind: host processes can use RDPMC too. */
 static void save_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel, struct host_registers *host)
 {
-	/* With the real FIXED_CTR_CTRL a guest can run the counters that it is not shown. */
-	u64 count, hidden = to_vpmu(pmu_to_vcpu(pmu))->loaded & VPMU_EVENTSELS ? U64_MAX : 0;
+	/* With the real FIXED_CTR_CTRL a guest can run the slots even if it is not shown them. */
+	bool used_slots = to_vpmu(pmu_to_vcpu(pmu))->loaded & (VPMU_EVENTSELS | VPMU_TOPDOWN);
+	u64 count, hidden = used_slots ? U64_MAX : 0;
 	u32 i, shown = pmu->nr_arch_gp_counters, all = vpmu_vendor.nr_gp;
 
 	for (i = 0; i < shown; i++) {
 		count = vpmu_rdpmc(i);
 		pmu->gp_counters[i].counter = count;
-		replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);
-		replace_msr(MSR_P6_EVNTSEL0 + i, intel->eventsel[i], host->events.eventsel[i]);
+		vpmu_replace_msr(MSR_IA32_PMC0 + i, count, host->events.gp[i]);
+		vpmu_replace_msr(MSR_P6_EVNTSEL0 + i, intel->eventsel[i], host->events.eventsel[i]);
 	}
 	for (; i < all; i++) {
-		replace_msr(MSR_IA32_PMC0 + i, 0, host->events.gp[i]);
-		replace_msr(MSR_P6_EVNTSEL0 + i, 0, host->events.eventsel[i]);
+		vpmu_replace_msr(MSR_IA32_PMC0 + i, 0, host->events.gp[i]);
+		vpmu_replace_msr(MSR_P6_EVNTSEL0 + i, 0, host->events.eventsel[i]);
 	}
 
 	shown = pmu->nr_arch_fixed_counters;
@@ -206,12 +194,12 @@ static void save_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel, struct ho
 	for (i = 0; i < shown; i++) {
 		count = vpmu_rdpmc(INTEL_PMC_FIXED_RDPMC_BASE | i);
 		pmu->fixed_counters[i].counter = count;
-		replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, count, host->events.fixed[i]);
+		vpmu_replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, count, host->events.fixed[i]);
 	}
 	for (; i < all; i++)
-		replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, hidden, host->events.fixed[i]);
+		vpmu_replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, hidden, host->events.fixed[i]);
 	if (has_metrics)
-		replace_msr(MSR_PERF_METRICS, hidden, host->events.metrics);
+		vpmu_replace_msr(MSR_PERF_METRICS, hidden, host->events.metrics);
 }
 
 u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_debugctl)
@@ -220,9 +208,11 @@ u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_deb
 	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
-	u64 overflows = pmu->global_status & guest_status_bits(pmu);
+	u64 overflows = pmu->global_status & intel->status_bits;
 	u8 wanted = vpmu->running | vpmu->touched;
 
+	if (vpmu->features)
+		wanted |= vpmu_features_wanted(vcpu);
 	withhold_debugctl(vcpu, host_debugctl, wanted);
 	if (VPMU_HAS_GUEST_CONTEXT)
 		await_host_pmi();
@@ -230,7 +220,7 @@ u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_deb
 	/* Until this, any NMI may make perf's handler enable the counters. */
 	vpmu_lvtpc_load(vcpu);
 	host->global_ctrl = vpmu_rdmsr_untraced(MSR_CORE_PERF_GLOBAL_CTRL);
-	replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl, 0);
+	vpmu_replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl, 0);
 
 	if (host_has_events)
 		save_host_events(host);
@@ -242,14 +232,14 @@ u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_deb
 	/* An overflow whose event is scheduled out would only make the next load wait. */
 	host->global_status = take_global_status();
 	host->global_status &= VPMU_HAS_GUEST_CONTEXT ? 0 : host_status_bits();
-	replace_msr(VPMU_MSR_GLOBAL_STATUS_SET, 0, overflows);
+	vpmu_replace_msr(VPMU_MSR_GLOBAL_STATUS_SET, 0, overflows);
 
 	load_counters(pmu, intel);
 	host->fixed_ctrl = vpmu_rdmsr_untraced(MSR_CORE_PERF_FIXED_CTR_CTRL);
-	replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl, intel->fixed_ctrl);
+	vpmu_replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, host->fixed_ctrl, intel->fixed_ctrl);
 
-	if (wanted & VPMU_LBR)
-		vpmu_lbr_load(vcpu);
+	if (wanted & ~VPMU_COUNTERS)
+		vpmu_features_load(vcpu, wanted);
 	return wanted | VPMU_COUNTERS | (intel->unfiltered ? VPMU_EVENTSELS : 0);
 }
 
@@ -268,15 +258,15 @@ void vpmu_save_registers(struct kvm_vcpu *vcpu)
 
 	if (vpmu->loaded & VPMU_EVENTSELS)
 		vpmu_read_eventsels(vcpu);
-	if (vpmu->loaded & VPMU_LBR)
-		vpmu_lbr_save(vcpu);
-	pmu->global_status = take_global_status() & guest_status_bits(pmu);
+	if (vpmu->loaded & ~(VPMU_COUNTERS | VPMU_EVENTSELS))
+		vpmu_features_save(vcpu);
+	pmu->global_status = take_global_status() & intel->status_bits;
 
 	save_counters(pmu, intel, host);
-	replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, intel->fixed_ctrl, host->fixed_ctrl);
+	vpmu_replace_msr(MSR_CORE_PERF_FIXED_CTR_CTRL, intel->fixed_ctrl, host->fixed_ctrl);
 	restore_force_abort(host);
 	vpmu_hand_back_lvtpc(vcpu);
-	replace_msr(VPMU_MSR_GLOBAL_STATUS_SET, 0, host->global_status);
-	replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, 0, host->global_ctrl);
+	vpmu_replace_msr(VPMU_MSR_GLOBAL_STATUS_SET, 0, host->global_status);
+	vpmu_replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, 0, host->global_ctrl);
 	restore_debugctl(vcpu);
 }

@@ -68,6 +68,16 @@ static noinline u8 load_and_expose(struct kvm_vcpu *vcpu)
 	return vpmu->loaded;
 }
 
+static noinline void prepare_records(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (vpmu->loaded & VPMU_PEBS)
+		vpmu_pebs_before_entry(vcpu);
+	if (vpmu->loaded & VPMU_LBR && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR)
+		vpmu_arch_lbr_before_entry(vcpu);
+}
+
 static __always_inline bool prepare_pmu(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
@@ -75,6 +85,8 @@ static __always_inline bool prepare_pmu(struct kvm_vcpu *vcpu)
 	if (unlikely(!vpmu->loaded || vpmu->exposed != vpmu->loaded) && !load_and_expose(vcpu))
 		return true;
 
+	if (unlikely(vpmu->loaded & (VPMU_PEBS | VPMU_LBR)))
+		prepare_records(vcpu);
 	prepare_global_ctrl(vcpu);
 	prepare_nmis(vcpu);
 	return false;
@@ -171,6 +183,8 @@ static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
 		return true;
 	}
 
+	if (unlikely(vpmu->loaded & VPMU_LBR) && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR)
+		vpmu_arch_lbr_after_exit(vcpu);
 	if (vpmu->direct) {
 		vpmu->nmi_history.blocks_nmis = !to_vmx(vcpu)->fail && guest_blocks_nmis();
 		if (unlikely(vpmu->nmi_history.blocks_nmis))

@@ -10,9 +10,6 @@
 #include "tdx.h"
 #endif
 
-/* The hardware sets these flags of GLOBAL_STATUS whoever has the PMU. */
-#define STRAY_STATUS_FLAGS (GLOBAL_STATUS_ASIF | GLOBAL_STATUS_UNC_OVF)
-
 VPMU_CHECK_LAYOUT(struct vcpu_vmx, struct kvm_vmx);
 #ifdef CONFIG_KVM_INTEL_TDX
 VPMU_CHECK_LAYOUT(struct vcpu_tdx, struct kvm_tdx);
@@ -63,12 +60,15 @@ static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
 		return "PEBS in PERF_CAPABILITIES";
 	if (vcpu_to_pmu(vcpu)->version == 1)
 		return "perfmon v1";
+	if (to_vpmu(vcpu)->features &&
+	    (vcpu_to_pmu(vcpu)->version != 5 || !vpmu_has_every_counter(vcpu_to_pmu(vcpu))))
+		return "features but not perfmon v5 and every counter";
 	return NULL;
 }
 
-static u8 optional_features(struct kvm_vcpu *vcpu)
+static bool is_tied_to_provider(struct kvm_vcpu *vcpu)
 {
-	return intel_pmu_lbr_is_enabled(vcpu) ? VPMU_LBR : 0;
+	return intel_pmu_lbr_is_enabled(vcpu);
 }
 
 static u8 change_mode(struct kvm_vcpu *vcpu, u8 mode)
@@ -87,7 +87,7 @@ static u8 change_mode(struct kvm_vcpu *vcpu, u8 mode)
 
 	/* A guest that has read such a flag may acknowledge it later, by a write that traps. */
 	if (mode && pmu->version > 1)
-		pmu->global_status_rsvd &= ~STRAY_STATUS_FLAGS;
+		pmu->global_status_rsvd &= ~VPMU_STRAY_STATUS_FLAGS;
 	return mode;
 }
 
@@ -98,17 +98,19 @@ static void start_counters(struct kvm_vcpu *vcpu)
 
 void vmx_vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 {
-	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
-	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode))
-		vcpu->arch.perf_capabilities &= PERF_CAP_FW_WRITES;
 	vpmu_vcpu_create(vcpu);
+	vpmu_topdown_vcpu_create(vcpu);
+
+	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
+	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode) || to_vpmu(vcpu)->features)
+		vcpu->arch.perf_capabilities &= PERF_CAP_FW_WRITES;
 }
 
 static const struct vpmu_ops vmx_vpmu_ops __initconst = {
 	.can_trace = vpmu_can_trace,
 	.refusal_of_mode = refusal_of_mode,
 	.obstacle = obstacle_to_passthrough,
-	.features = optional_features,
+	.is_tied_to_provider = is_tied_to_provider,
 	.change_mode = change_mode,
 	.host_is_tracing = vpmu_host_is_tracing,
 	.load = vpmu_load_registers,
@@ -116,6 +118,7 @@ static const struct vpmu_ops vmx_vpmu_ops __initconst = {
 	.start_counters = start_counters,
 	.overflow_is_pending = vpmu_overflow_is_pending,
 	.prepare_access = vpmu_vmx_prepare_access,
+	.read_counter = vpmu_rdpmc_topdown,
 	.program_counters = vpmu_program_counters,
 	.count_emulated = vpmu_count_emulated,
 };
@@ -152,7 +155,8 @@ void __init vmx_vpmu_init(bool virtual_nmis)
 	if (!enable_ept || !enable_unrestricted_guest)
 		vendor.ops.can_trace = NULL;
 
-	vpmu_lbr_init();
+	vpmu_lbr_init(&vmx_lbr_caps);
+	vpmu_features_init(&vendor, &pmu, capabilities);
 	vpmu_registers_init(capabilities);
 	vpmu_init(&vendor);
 }

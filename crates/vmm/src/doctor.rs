@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use serde::Serialize;
-use vpmu_core::{Cpu, HostPmu, Mode, Owner, Shim, Upstream};
+use vpmu_core::{Cpu, Feature, HostPmu, Mode, Owner, Shim, Upstream};
 
 use crate::kvm::open_kvm;
 use crate::qemu::Qemu;
@@ -27,6 +27,7 @@ pub struct Diagnosis {
     lbr: bool,
     pmu_holder: Holder,
     modes: BTreeMap<&'static str, Availability>,
+    features: BTreeMap<&'static str, Availability>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -85,6 +86,13 @@ impl Diagnosis {
             Err(_) if mode == Mode::Off && qemu.is_ok() => Availability::YES,
             Err(error) => Availability::after(error),
         };
+        // What would bring a feature is said under the modes, if anything would.
+        let of_feature = |feature| match host.as_ref().map(|host| host.refusal_of_feature(feature))
+        {
+            Ok(None) => Availability::YES,
+            Ok(Some(refusal)) => Availability::no(refusal, None),
+            Err(_) => Availability::no("it needs KVM", None),
+        };
         let kind = host.as_ref().map_or(Owner::Unknown, |host| host.owner);
         let processes = match kind {
             Owner::Nobody => Vec::new(),
@@ -103,6 +111,7 @@ impl Diagnosis {
                 .map(|&mode| (mode.name(), availability(mode)))
                 .chain([(Mode::Software.name(), of_qemu.clone())])
                 .collect(),
+            features: Feature::ALL.iter().map(|&it| (it.name(), of_feature(it))).collect(),
             qemu: Translator {
                 availability: of_qemu,
                 path: qemu.as_ref().ok().map(|qemu| qemu.path.to_string_lossy().into()),
@@ -179,7 +188,7 @@ impl fmt::Display for Diagnosis {
         if let Some((version, path)) = self.qemu.version.as_ref().zip(self.qemu.path.as_ref()) {
             write!(out, ": version {version}, at {}", printable(path))?;
         }
-        writeln!(out, "\nGuest LBR   {}", if self.lbr { "available" } else { "not available" })?;
+        writeln!(out)?;
         match &self.shim {
             Some(shim) => writeln!(out, "Shim        loaded, ABI version {}", shim.abi_version)?,
             None => writeln!(out, "Shim        not loaded")?,
@@ -197,6 +206,8 @@ impl fmt::Display for Diagnosis {
             true => "available, on QEMU: its counts are not hardware figures",
             false => "not available: it needs QEMU, as above",
         };
-        writeln!(out, "  {:10}{verdict}", Mode::Software)
+        writeln!(out, "  {:10}{verdict}\n\nFeatures", Mode::Software)?;
+        let mut names = Feature::ALL.iter().map(|feature| feature.name());
+        names.try_for_each(|name| writeln!(out, "  {name:10}{}", self.features[name]))
     }
 }

@@ -24,6 +24,9 @@ fn option_for_kvm(options: &Config) -> Option<String> {
     };
     let others = [
         (options.pmu_lbr == Some(true), "--pmu lbr=on"),
+        (options.pmu_pebs == Some(true), "--pmu pebs=on"),
+        (options.pmu_topdown == Some(true), "--pmu topdown=on"),
+        (options.pmu_offcore == Some(true), "--pmu offcore=on"),
         (options.pmu_scope == Some(Scope::Domain), "--pmu scope=domain"),
         (options.pmu_filter.is_some(), "--pmu allow= or deny="),
         (

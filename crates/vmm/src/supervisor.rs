@@ -70,7 +70,7 @@ impl Supervisor {
         }
         let (mut watchdog, next_check) = (Watchdog::default(), Instant::now() + CHECK_INTERVAL);
         watchdog.check_counters(&vm, notify);
-        let lacks_lbr = !vm.config().pmu.lbr
+        let lacks_lbr = vm.config().pmu.lbr != Some(true)
             && (options.command.as_ref()).is_some_and(|command| {
                 wants_branch_records(command.program.as_ref(), &command.args)
             });

@@ -98,8 +98,9 @@ impl Vm {
         notify: &mut dyn FnMut(&str),
         populate: impl FnOnce(&mut KvmVm, &Resources) -> Result<Vec<Vcpu>>,
     ) -> Result<Self> {
-        config.pmu.mode.0 = Request::Exactly(host.plan.mode());
+        config.pmu.settle(&host.plan);
         let (mut kvm, exit) = (KvmVm::new(host, &config)?, ExitEvent::new()?);
+        kvm.pmu.notice().as_deref().map(&mut *notify);
         let devices = DeviceManager::new(&config, &mut kvm, &exit, options, notify)?;
         let (mut vcpus, filter) = (Vcpus::new(&exit)?, Filter::new(Role::Vcpu, options, &config)?);
         for vcpu in populate(&mut kvm, &devices.resources)? {

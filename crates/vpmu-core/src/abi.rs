@@ -12,6 +12,7 @@ use kvm_bindings::{
 use libc::{c_int, c_ulong};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 
+use crate::feature::ShimFeatures;
 use crate::filter::{KvmFilter, MAX_EVENTS};
 use crate::{Mode, Refusal, Scope};
 
@@ -69,6 +70,10 @@ header_constants! {
     KVM_VPMU_REFUSED_GUEST_FEATURES = 12;
     KVM_VPMU_REFUSED_NO_RAWIO = 13;
     KVM_VPMU_REFUSED_SCOPE = 14;
+    KVM_VPMU_FEATURE_ARCH_LBR = 1;
+    KVM_VPMU_FEATURE_TOPDOWN = 2;
+    KVM_VPMU_FEATURE_EXTRA_REGS = 4;
+    KVM_VPMU_FEATURE_PEBS = 8;
     KVM_VPMU_OWNER_HOST = 1;
     KVM_VPMU_OWNER_GUESTS = 2;
     KVM_VPMU_OWNER_SHARED = 3;
@@ -93,6 +98,15 @@ pub struct Info {
     nr_gp_counters: u32,
     nr_fixed_counters: u32,
     pub refusals: [u32; KVM_VPMU_NR_MODES as usize],
+    features: u32,
+    pub pebs_format: u32,
+}
+
+impl Info {
+    /// `None` if the shim is older than they are.
+    pub fn features(&self) -> Option<ShimFeatures> {
+        (self.size == size_field::<Self>()).then_some(ShimFeatures(self.features))
+    }
 }
 
 /// `struct kvm_vpmu_policy`.
@@ -160,7 +174,12 @@ pub fn query(kvm: &impl AsRawFd) -> io::Result<Info> {
 }
 
 /// Asks for any mode but off, and returns the shim's answer as a refusal code.
-pub fn enable(vm: &impl AsRawFd, mode: Mode, scope: Scope) -> io::Result<u32> {
+pub fn enable(
+    vm: &impl AsRawFd,
+    mode: Mode,
+    scope: Scope,
+    features: ShimFeatures,
+) -> io::Result<u32> {
     let (switch_point, pmi_delivery) = match mode {
         Mode::Off | Mode::Emulated | Mode::Software => {
             (KVM_VPMU_SWITCH_NEVER, KVM_VPMU_PMI_TRAPPED)
@@ -179,7 +198,7 @@ pub fn enable(vm: &impl AsRawFd, mode: Mode, scope: Scope) -> io::Result<u32> {
             Scope::Guest => KVM_VPMU_SCOPE_GUEST,
             Scope::Domain => KVM_VPMU_SCOPE_DOMAIN,
         },
-        flags: 0,
+        flags: features.0,
     };
     let address = (&raw mut policy).expose_provenance() as u64;
     let request =
@@ -345,7 +364,9 @@ mod tests {
             perfmon_version,
             nr_gp_counters,
             nr_fixed_counters,
-            refusals
+            refusals,
+            features,
+            pebs_format
         ));
         claims.extend(fields!(
             Policy,

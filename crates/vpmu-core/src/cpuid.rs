@@ -1,7 +1,9 @@
-//! Every change that a mode makes to the guest's CPUID. Each one only hides something.
+//! Every change that a mode makes to the guest's CPUID. A mode only hides, and a feature only shows.
 
-use crate::{Mode, Provider};
+use crate::feature::ShimFeatures;
+use crate::{Feature, Mode, Provider};
 
+const EAX: usize = 0;
 const ECX: usize = 2;
 const EDX: usize = 3;
 
@@ -63,6 +65,37 @@ pub fn adjust(
     registers
 }
 
+/// Shows the shim's features in subleaf 0 of a leaf. `lbr_leaf` is the host's.
+pub fn show(
+    features: ShimFeatures,
+    lbr_leaf: [u32; 4],
+    leaf: u32,
+    mut registers: [u32; 4],
+) -> [u32; 4] {
+    match leaf {
+        1 if features.has(Feature::Pebs) => {
+            registers[EDX] |= 1 << 21;
+            registers[ECX] |= 1 << 2;
+        }
+        7 if features.has(Feature::Lbr) => registers[EDX] |= 1 << 19,
+        // Told of an earlier version, Linux would program load latency as older CPUs need it.
+        0xa if !features.is_empty() => {
+            let fixed = if features.has(Feature::TopDown) { 4 } else { 3 };
+            registers[EAX] = registers[EAX] & !0xff | 5;
+            registers[ECX] = (1 << fixed) - 1;
+            registers[EDX] = registers[EDX] & !0x1f | fixed;
+        }
+        // The guest gets only the greatest depth, and no counts of events in its records.
+        0x1c if features.has(Feature::Lbr) => {
+            let [eax, ebx, ecx, _] = lbr_leaf;
+            let depth = (eax & 0xff).checked_ilog2().map_or(0, |bit| 1 << bit);
+            registers = [eax & 0b11 << 30 | depth, ebx & 0b111, ecx & 0b111, 0];
+        }
+        _ => {}
+    }
+    registers
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -91,6 +124,22 @@ mod tests {
     fn passthrough_hides_vmx_and_the_debug_store_but_keeps_perf_capabilities() {
         assert_eq!(with_shim(Mode::Direct, 1, 0, EVERYTHING), [!0, !0, !0x34, !0x20_0000]);
         assert_eq!(with_shim(Mode::Emulated, 1, 0, EVERYTHING), EVERYTHING);
+    }
+
+    #[test]
+    fn features_show_perfmon_v5_and_one_depth_and_showing_them_again_changes_nothing() {
+        let granite_rapids = [0x4000_000b, 7, 0xf_0007, 0];
+        let topdown = ShimFeatures::default().and(Feature::TopDown);
+        let lbr = ShimFeatures::default().and(Feature::Lbr);
+        for (features, leaf, of_kvm, expected) in [
+            (topdown, 0xa, [0x0830_0802, 0, 0, 0x8603], [0x0830_0805, 0, 0xf, 0x8604]),
+            (lbr, 0xa, [0x0830_0802, 0, 0, 0x8603], [0x0830_0805, 0, 7, 0x8603]),
+            (lbr, 0x1c, [0; 4], [0x4000_0008, 7, 7, 0]),
+            (topdown, 0x1c, [0; 4], [0; 4]),
+        ] {
+            assert_eq!(show(features, granite_rapids, leaf, of_kvm), expected);
+            assert_eq!(show(features, granite_rapids, leaf, expected), expected);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use x86::cpuid::CpuId;
 
 const INSTRUCTIONS: u64 = 0x00c0;
+const SLOTS: u64 = 0x01a4;
 const INTEL_CYCLES: u64 = 0x003c;
 const INTEL_REFERENCE_CYCLES: u64 = 0x013c;
 /// How Linux spells the third fixed counter's event, which KVM also takes in a general counter.
@@ -23,7 +24,7 @@ const NAMED_EVENTS: [(&str, [u64; 3]); 11] = [
     ("branches", [0x00c4, 0x00c2, 0x00c2]),
     ("branch-instructions", [0x00c4, 0x00c2, 0x00c2]),
     ("branch-misses", [0x00c5, 0x00c3, 0x00c3]),
-    ("slots", [0x01a4, ABSENT, ABSENT]),
+    ("slots", [SLOTS, ABSENT, ABSENT]),
 ];
 
 pub fn names() -> String {
@@ -70,7 +71,7 @@ impl EventCodes {
     /// The events that the fixed counters count, in their order.
     pub fn fixed_counters(self) -> &'static [u64] {
         match self {
-            Self::Intel => &[INSTRUCTIONS, INTEL_CYCLES, INTEL_REFERENCE_CYCLES],
+            Self::Intel => &[INSTRUCTIONS, INTEL_CYCLES, INTEL_REFERENCE_CYCLES, SLOTS],
             Self::AmdBeforeZen | Self::Zen => &[],
         }
     }

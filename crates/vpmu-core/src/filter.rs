@@ -129,10 +129,15 @@ mod tests {
 
     #[test]
     fn denying_an_event_covers_its_fixed_counter_and_its_alias() {
-        let filter = EventFilter::new(None, &events(&["r00c0", "r0300"])).unwrap().for_kvm(Intel);
+        let filter =
+            EventFilter::new(None, &events(&["r00c0", "r0300", "slots"])).unwrap().for_kvm(Intel);
         assert_eq!(
             filter,
-            KvmFilter { allows: false, codes: vec![0xc0, 0x13c, 0x300], fixed_counters: 0b101 }
+            KvmFilter {
+                allows: false,
+                codes: vec![0xc0, 0x13c, 0x1a4, 0x300],
+                fixed_counters: 0b1101
+            }
         );
     }
 

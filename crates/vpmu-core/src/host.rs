@@ -8,7 +8,8 @@ use serde::Serialize;
 use x86::cpuid::{CpuId, cpuid};
 use x86::msr::IA32_PERF_CAPABILITIES;
 
-use crate::{Error, Mode, Provider, Refusal, Upstream, abi, upstream};
+use crate::feature::ShimFeatures;
+use crate::{Error, Feature, Mode, Provider, Refusal, Upstream, abi, upstream};
 
 pub(crate) const LBR_FORMAT: u64 = 0x3f;
 
@@ -115,6 +116,12 @@ pub struct HostPmu {
     pub owner: Owner,
     /// The field of `IA32_PERF_CAPABILITIES`, as KVM would show it.
     pub(crate) lbr_format: u64,
+    /// What the shim can add to the counters, unless it is absent or too old to say.
+    pub(crate) features: Option<ShimFeatures>,
+    /// The format of the shim's PEBS records.
+    pub(crate) pebs_format: u32,
+    /// CPUID leaf 0x1C, if the shim has architectural LBR.
+    pub(crate) lbr_leaf: [u32; 4],
     /// Whether KVM has `KVM_CAP_PMU_CAPABILITY`, which came with Linux 5.18.
     pub(crate) can_disable_pmu: bool,
     /// Why this CPU could not have KVM's own mediated vPMU.
@@ -170,7 +177,12 @@ impl HostPmu {
         let perf_capabilities = abi::read_msr(kvm, IA32_PERF_CAPABILITIES).ok().flatten();
         let can_disable_pmu = extension(KVM_CAP_PMU_CAPABILITY)? != 0;
         let supported = || abi::supported_cpuid(kvm).map_err(Error::during("read KVM's CPUID"));
+        let features = info.and_then(|info| info.features());
+        let lbr_leaf = features.filter(|it| it.has(Feature::Lbr)).map(|_| cpuid!(0x1c, 0));
         Ok(Self {
+            features,
+            pebs_format: info.map_or(0, |info| info.pebs_format),
+            lbr_leaf: lbr_leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]),
             unfit_for_upstream: upstream::refusal_of_cpu(&cpu),
             beyond_upstream: upstream::refusal_of_more(),
             upstream_spoils_a_counter: upstream::spoils_a_counter(),
@@ -196,6 +208,29 @@ impl HostPmu {
 
     /// Whether KVM can give guests this CPU's last branch records.
     pub fn has_lbr(&self) -> bool {
-        self.lbr_format != 0
+        self.refusal_of_feature(Feature::Lbr).is_none()
+    }
+
+    /// Why no guest of this host can have a feature, or `None` if one with passthrough can.
+    pub fn refusal_of_feature(&self, feature: Feature) -> Option<Refusal> {
+        Some(match self.features {
+            Some(features) if features.has(feature) => return None,
+            _ if feature == Feature::Lbr && self.lbr_format != 0 => return None,
+            _ if self.cpu.vendor != Vendor::Intel => Refusal::NotIntel,
+            _ if self.cpu.hybrid => Refusal::HybridCpu,
+            _ if !self.kvm_has_pmu => Refusal::NoPmu,
+            None if self.shim.is_some() && self.cpu.perfmon_version == 5 => Refusal::OldShim,
+            _ if feature == Feature::Lbr => Refusal::NoLbr,
+            _ if self.cpu.perfmon_version < 5 => Refusal::CpuLacks(feature),
+            _ if self.cpu.perfmon_version > 5 => Refusal::PerfmonVersion(self.cpu.perfmon_version),
+            Some(_) => Refusal::CpuLacks(feature),
+            None if self.relies_on_upstream() => self.beyond_upstream,
+            None => Refusal::NoShim,
+        })
+    }
+
+    /// The entries of the shim's architectural LBR: the most that the CPU has.
+    pub(crate) fn lbr_depth(&self) -> u32 {
+        (self.lbr_leaf[0] & 0xff).checked_ilog2().map_or(0, |bit| 8 * (bit + 1))
     }
 }

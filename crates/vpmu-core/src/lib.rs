@@ -35,6 +35,7 @@ mod cr3_trace;
 mod error;
 mod event_codes;
 mod exit_reasons;
+mod feature;
 mod filter;
 mod host;
 mod ioctls;
@@ -49,6 +50,7 @@ mod vm;
 
 pub use cr3_trace::{Cr3Run, Cr3Trace, Cr3Tracer};
 pub use error::Error;
+pub use feature::Feature;
 pub use filter::{Event, EventFilter, FilterError};
 pub use host::{Cpu, HostPmu, Owner, Shim, Vendor};
 pub use ioctls::{Ioctl, Thread, ioctls};

@@ -1,4 +1,4 @@
-//! Tells a guest with an emulated PMU of the PEBS that KVM has for it.
+//! Tells a guest of the PEBS that KVM or the shim has for it.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -14,11 +14,11 @@ const PEBS_FORMAT: u64 = 0xf << 8;
 /// The bit of `IA32_MISC_ENABLE`. KVM sets it in every new vCPU, and leaves it to the VMM to clear.
 const PEBS_UNAVAILABLE: u64 = 1 << 12;
 
-/// Call it for a vCPU whose CPUID shows the debug store.
-pub fn announce(vcpu: &impl AsRawFd) -> io::Result<()> {
+/// Call it for a vCPU whose CPUID shows the debug store. The shim's format is one that only the guest reads.
+pub fn announce(vcpu: &impl AsRawFd, shims_format: u32) -> io::Result<()> {
     let read = |number| abi::read_msr(vcpu, number).map(Option::unwrap_or_default);
     let before = read(IA32_MISC_ENABLE)?;
-    let after = misc_enable(before, read(IA32_PERF_CAPABILITIES)?);
+    let after = misc_enable(before, read(IA32_PERF_CAPABILITIES)? | u64::from(shims_format) << 8);
     if after == before || abi::write_msr(vcpu, IA32_MISC_ENABLE, after)? {
         return Ok(());
     }

@@ -1,7 +1,8 @@
 //! Chooses a mode. Nothing here touches the host, so a test can give it any.
 
+use crate::feature::ShimFeatures;
 use crate::{
-    Error, HostPmu, Mode, Owner, Provider, Refusal, Request, Scope, Upstream, Vendor, abi,
+    Error, Feature, HostPmu, Mode, Owner, Provider, Refusal, Request, Scope, Upstream, Vendor, abi,
 };
 
 /// A mode that the host can give, to be [enabled](Self::enable) on a VM.
@@ -9,7 +10,9 @@ use crate::{
 pub struct Plan {
     pub(crate) mode: Mode,
     pub(crate) scope: Scope,
+    /// Whether the guest has the CPU model's own LBR, which KVM knows of.
     pub(crate) lbr: bool,
+    pub(crate) features: ShimFeatures,
     pub(crate) host: HostPmu,
     notice: Option<String>,
 }
@@ -34,18 +37,56 @@ impl Plan {
             let refusal = if is_beyond { self.host.beyond_upstream } else { Refusal::DomainScope };
             return Err(self.lacks("domain scope", refusal));
         }
+        if scope == Scope::Domain && self.has(Feature::Pebs) {
+            return Err(self.lacks("domain scope", Refusal::PebsInDomainScope));
+        }
         Ok(Self { scope, ..self })
     }
 
     /// Gives the guest the last branch records. Its CPUID must show the host's CPU model.
     pub fn with_lbr(self) -> Result<Self, Error> {
-        match (self.mode, self.host.has_lbr()) {
-            (Mode::Off, _) => Err(self.lacks("LBR", Refusal::PmuIsOff)),
-            (Mode::Mediated, _) if self.host.relies_on_upstream() => {
-                Err(self.lacks("LBR", self.host.beyond_upstream))
+        self.with(Feature::Lbr)
+    }
+
+    /// Whether the guest is to have a feature.
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.has(feature) || feature == Feature::Lbr && self.lbr
+    }
+
+    /// Gives the guest a feature for as long as the VM lasts. Its CPUID must show the host's CPU
+    /// model and all of KVM's counters.
+    pub fn with(self, feature: Feature) -> Result<Self, Error> {
+        let plan = self.keeping(feature)?;
+        if plan.mode == Mode::Emulated && plan.features.has(feature) {
+            return Err(plan.lacks(feature.description(), Refusal::NeedsPassthrough));
+        }
+        Ok(plan)
+    }
+
+    /// Likewise, if the host can give it safely. A CPU model's own LBR is left out, as it would keep
+    /// the VM from changing to emulation.
+    #[must_use]
+    pub fn with_available(self, feature: Feature) -> Self {
+        self.clone().with(feature).ok().filter(|plan| plan.lbr == self.lbr).unwrap_or(self)
+    }
+
+    /// As [`with`](Self::with), for a guest that has had the feature before, as in a snapshot. Under
+    /// emulation it can then keep the feature's registers, which stand still.
+    pub fn keeping(self, feature: Feature) -> Result<Self, Error> {
+        let refusal = match self.mode {
+            Mode::Off => Some(Refusal::PmuIsOff),
+            Mode::Mediated if self.host.relies_on_upstream() => Some(self.host.beyond_upstream),
+            _ if feature == Feature::Pebs && self.scope == Scope::Domain => {
+                Some(Refusal::PebsInDomainScope)
             }
-            (_, false) => Err(self.lacks("LBR", Refusal::NoLbr)),
-            (_, true) => Ok(Self { lbr: true, ..self }),
+            _ => self.host.refusal_of_feature(feature),
+        };
+        match refusal {
+            Some(refusal) => Err(self.lacks(feature.description(), refusal)),
+            None if feature == Feature::Lbr && self.host.lbr_format != 0 => {
+                Ok(Self { lbr: true, ..self })
+            }
+            None => Ok(Self { features: self.features.and(feature), ..self }),
         }
     }
 
@@ -127,6 +168,7 @@ impl HostPmu {
             mode,
             scope: Scope::Guest,
             lbr: false,
+            features: ShimFeatures::default(),
             host: self.clone(),
             notice: notice
                 .into_iter()
@@ -178,6 +220,9 @@ mod tests {
             shim: Some(Shim { abi_version: 1, vms: 0, refusals: [abi::KVM_VPMU_ACCEPTED; 8] }),
             owner: Owner::Nobody,
             lbr_format: 5,
+            features: Some(ShimFeatures::default()),
+            pebs_format: 0,
+            lbr_leaf: [0; 4],
             can_disable_pmu: true,
             upstream: Upstream::Absent,
             unfit_for_upstream: None,
@@ -275,6 +320,49 @@ mod tests {
         let in_domain = |mode| refusal(plan(&skylake(), mode).with_scope(Scope::Domain));
         assert_eq!(in_domain(Mode::Deferred), None);
         assert_eq!(in_domain(Mode::Mediated), Some(Refusal::DomainScope));
+    }
+
+    fn sapphire_rapids() -> HostPmu {
+        changed(|host| {
+            (host.cpu.perfmon_version, host.lbr_format) = (5, 0);
+            host.features = Some(ShimFeatures(0xf));
+        })
+    }
+
+    #[test]
+    fn feature_that_is_asked_for_is_given_or_refused_with_the_deepest_cause() {
+        let old_shim = HostPmu { features: None, ..sapphire_rapids() };
+        let no_shim = HostPmu { shim: None, ..old_shim.clone() };
+        for (host, mode, expected) in [
+            (sapphire_rapids(), Mode::Mediated, None),
+            (sapphire_rapids(), Mode::Emulated, Some(Refusal::NeedsPassthrough)),
+            (sapphire_rapids(), Mode::Off, Some(Refusal::PmuIsOff)),
+            (skylake(), Mode::Direct, Some(Refusal::CpuLacks(Feature::Pebs))),
+            (without_shim(|_| ()), Mode::Emulated, Some(Refusal::CpuLacks(Feature::Pebs))),
+            (old_shim, Mode::Direct, Some(Refusal::OldShim)),
+            (no_shim, Mode::Emulated, Some(Refusal::NoShim)),
+        ] {
+            let refusal = match host.plan(Request::Exactly(mode)).unwrap().with(Feature::Pebs) {
+                Err(Error::Unavailable { refusal, .. }) => Some(refusal),
+                other => other.map(|plan| assert!(plan.has(Feature::Pebs))).map(|()| None).unwrap(),
+            };
+            assert_eq!(refusal, expected);
+        }
+    }
+
+    #[test]
+    fn available_features_leave_out_a_models_own_lbr_and_pebs_in_domain_scope() {
+        let given = |host: HostPmu, scope| {
+            let plan = host.plan(Request::Passthrough).unwrap().with_scope(scope).unwrap();
+            let plan = Feature::ALL.iter().copied().fold(plan, Plan::with_available);
+            Vec::from_iter(Feature::ALL.iter().filter(|&&it| plan.has(it)).map(|it| it.name()))
+        };
+        assert_eq!(given(skylake(), Scope::Guest), [""; 0]);
+        assert_eq!(given(sapphire_rapids(), Scope::Guest), ["lbr", "pebs", "topdown", "offcore"]);
+        assert_eq!(given(sapphire_rapids(), Scope::Domain), ["lbr", "topdown", "offcore"]);
+
+        let precise = sapphire_rapids().plan(Request::Passthrough).unwrap().with(Feature::Pebs);
+        assert!(precise.unwrap().with_scope(Scope::Domain).is_err());
     }
 
     fn linux_7(upstream: Upstream, owner: Owner) -> HostPmu {

@@ -1,7 +1,7 @@
 //! Why a mode is not to be had, and what to do about it.
 
 use crate::upstream::module_of;
-use crate::{Mode, Vendor};
+use crate::{Feature, Mode, Vendor};
 
 /// Why a host cannot give a mode. It displays as the cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,8 +64,8 @@ pub enum Refusal {
     /// Domain scope needs the guest's registers to stay in the hardware across exits.
     #[error("domain scope needs the mode deferred, direct or trusted")]
     DomainScope,
-    /// The CPU has no LBR stack of the kind that KVM can give.
-    #[error("KVM has no LBR for this CPU; it lacks architectural LBR (Sapphire Rapids and later)")]
+    /// The CPU has no LBR stack of a kind that KVM or the shim can give.
+    #[error("KVM has no LBR for this CPU; from Sapphire Rapids on, only the shim has")]
     NoLbr,
     /// The guest has no PMU.
     #[error("its PMU is off")]
@@ -82,7 +82,7 @@ pub enum Refusal {
     /// A perf event without `exclude_guest` exists.
     #[error("Linux's mediated vPMU is busy, as a perf event on the host counts guests too")]
     UpstreamIsBusy,
-    /// KVM's own mediated vPMU has no other mode, no LBR and no domain scope.
+    /// KVM's own mediated vPMU has no other mode, no [`Feature`] and no domain scope.
     #[error("it needs the shim, and this host has Linux's own mediated vPMU instead")]
     BeyondUpstream,
     /// KVM has the shim, which leaves passthrough to KVM's own mediated vPMU while that is on.
@@ -97,6 +97,31 @@ pub enum Refusal {
     /// The mode is not one of KVM's.
     #[error("it is for guests on QEMU's translator, and this one is on KVM")]
     NeedsTranslator,
+    /// The CPU lacks the feature, or cannot give it to a guest safely.
+    #[error("{}", requirement(*.0))]
+    CpuLacks(Feature),
+    /// Only the shim gives the feature, and only with the real counters.
+    #[error("it needs passthrough")]
+    NeedsPassthrough,
+    /// The shim is of a release that gives only the counters and a model's own LBR.
+    #[error("the shim that is loaded is too old for it")]
+    OldShim,
+    /// The counters would run in the host, where no record may be written.
+    #[error("PEBS and domain scope exclude each other, as a record could land in the host")]
+    PebsInDomainScope,
+}
+
+fn requirement(feature: Feature) -> &'static str {
+    match feature {
+        Feature::Lbr => "this CPU has no LBR that a guest can have",
+        Feature::Pebs => {
+            "it needs EPT, and a CPU whose PEBS is safe under that: an Ice Lake server or later"
+        }
+        Feature::TopDown => "it needs PERF_METRICS, which came with Ice Lake",
+        Feature::Offcore => {
+            "the shim knows those registers from Ice Lake on, and not on Atom cores"
+        }
+    }
 }
 
 fn reload(vendor: Vendor, value: u8) -> String {
@@ -148,11 +173,14 @@ impl Refusal {
                 "stop the program that `vmm-passthrough doctor` names, or give its events perf's modifier :H".into()
             }
             Self::BeyondUpstream => {
-                "--pmu mode=mediated,lbr=off,scope=guest, or on Intel install the shim as docs/shim.md describes".into()
+                "--pmu mode=mediated with no other key but a filter, or on Intel install the shim as docs/shim.md describes".into()
             }
             Self::ShimStandsAside => reload(Vendor::Intel, 0),
             Self::NeedsTranslator => "--hypervisor qemu, without the API".into(),
-            Self::Unknown(_) => "install the shim and this program from the same release".into(),
+            Self::CpuLacks(feature) => format!("--pmu {}=off", feature.name()),
+            Self::NeedsPassthrough => "--pmu-passthrough".into(),
+            Self::PebsInDomainScope => "--pmu pebs=off, or scope=guest".into(),
+            Self::OldShim | Self::Unknown(_) => "install the shim and this program from the same release".into(),
         }
     }
 }

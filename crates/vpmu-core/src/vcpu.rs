@@ -7,9 +7,11 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use x86::msr;
 
-use crate::{Error, Mode, abi};
+use crate::feature::ShimFeatures;
+use crate::{Error, Feature, Mode, abi};
 
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 added the shim's features. A state without any is still written as version 1.
+const FORMAT_VERSION: u32 = 2;
 
 /// The most that KVM shows.
 const MAX_GENERAL_COUNTERS: u32 = 8;
@@ -19,6 +21,12 @@ const MAX_LBR_ENTRIES: u32 = 32;
 const LBR_TOP: u32 = 0x1c9;
 /// The sources, the targets and the details.
 const LBR_BANKS: [u32; 3] = [0x680, 0x6c0, 0xdc0];
+const ARCH_LBR_BANKS: [u32; 3] = [0x1500, 0x1600, 0x1200];
+const ARCH_LBR_CTL: u32 = 0x14ce;
+const SLOTS: u32 = 0x30c;
+const PERF_METRICS: u32 = 0x329;
+const PEBS_DATA_CFG: u32 = 0x3f2;
+const PEBS_FRONTEND: u32 = 0x3f7;
 const RECORD_BRANCHES: u64 = 1 << 0;
 const LBR_FROZEN: u64 = 1 << 58;
 
@@ -28,6 +36,18 @@ pub(crate) struct Shape {
     pub general_counters: u32,
     pub fixed_counters: u32,
     pub lbr_format: u64,
+    #[serde(default, skip_serializing_if = "ShimFeatures::is_empty")]
+    pub features: ShimFeatures,
+    /// Zero without the shim's PEBS.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub pebs_format: u32,
+    /// Zero without architectural LBR.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub lbr_depth: u32,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 impl Shape {
@@ -36,7 +56,24 @@ impl Shape {
             general_counters: (eax >> 8 & 0xff).min(MAX_GENERAL_COUNTERS),
             fixed_counters: (edx & 0x1f).min(MAX_FIXED_COUNTERS),
             lbr_format,
+            ..Self::default()
         }
+    }
+
+    /// The registers that only the shim serves, in the order of a restore.
+    fn registers_of_features(self) -> impl Iterator<Item = u32> {
+        let depth = self.lbr_depth.min(MAX_LBR_ENTRIES);
+        self.features.iter().flat_map(move |feature| match feature {
+            Feature::Lbr => (ARCH_LBR_BANKS.into_iter().flat_map(|first| first..first + depth))
+                .chain([ARCH_LBR_CTL])
+                .collect(),
+            Feature::Pebs => {
+                vec![msr::IA32_DS_AREA, PEBS_DATA_CFG, msr::MSR_PEBS_LD_LAT, msr::IA32_PEBS_ENABLE]
+            }
+            // The metrics are shares of the slots.
+            Feature::TopDown => vec![SLOTS, PERF_METRICS],
+            Feature::Offcore => vec![msr::MSR_OFFCORE_RSP_0, msr::MSR_OFFCORE_RSP_1, PEBS_FRONTEND],
+        })
     }
 
     /// In the order of a restore: nothing counts before its value is in place.
@@ -45,6 +82,7 @@ impl Shape {
         let mut registers: Vec<_> = bank(msr::IA32_PMC0, self.general_counters)
             .chain(bank(msr::IA32_FIXED_CTR0, self.fixed_counters))
             .chain(bank(msr::IA32_PERFEVTSEL0, self.general_counters))
+            .chain(self.registers_of_features())
             .collect();
         if self.lbr_format != 0 {
             registers.extend([msr::MSR_LBR_SELECT, LBR_TOP]);
@@ -63,7 +101,7 @@ impl Shape {
     }
 }
 
-/// One vCPU's Intel PMU: counters, controls, overflow bits and branch records. It fits any mode.
+/// One vCPU's Intel PMU: counters, controls, overflow bits and the registers of its features. It fits any mode.
 ///
 /// The shim puts a pending PMI in `KVM_GET_LAPIC` and `KVM_GET_VCPU_EVENTS`, which a VMM saves
 /// anyway. The serialized form is versioned, and later releases read all earlier versions.
@@ -76,7 +114,7 @@ pub struct PmuState {
 }
 
 impl PmuState {
-    /// Whether a counter that interrupts has overflowed, and the guest has not acknowledged that.
+    /// Whether a counter that interrupts has overflowed, or the PEBS buffer has, and the guest has not acknowledged that.
     ///
     /// If the saved LVTPC is unmasked, the PMI is still to come. KVM without the shim does not show
     /// such a PMI, so a VMM delivers it when it restores the local APIC.
@@ -84,6 +122,7 @@ impl PmuState {
         const EVENTSEL_INTERRUPT: u32 = 20;
         const FIXED_INTERRUPT: u32 = 3;
         const FIRST_FIXED: u32 = 32;
+        const PEBS_BUFFER: u32 = 62;
 
         let bit = |number, bit: u32| {
             self.registers.get(&number).is_some_and(|value| value >> bit & 1 == 1)
@@ -91,14 +130,19 @@ impl PmuState {
         let overflowed = |counter| bit(msr::IA32_PERF_GLOBAL_STAUS, counter);
         (0..MAX_GENERAL_COUNTERS).any(|index| {
             overflowed(index) && bit(msr::IA32_PERFEVTSEL0 + index, EVENTSEL_INTERRUPT)
-        }) || (0..MAX_FIXED_COUNTERS).any(|index| {
+        }) || (0..=MAX_FIXED_COUNTERS).any(|index| {
             overflowed(FIRST_FIXED + index)
                 && bit(msr::IA32_FIXED_CTR_CTRL, 4 * index + FIXED_INTERRUPT)
-        })
+        }) || self.shape.features.has(Feature::Pebs) && overflowed(PEBS_BUFFER)
     }
 
     fn check_fit(&self, here: Shape) -> Result<(), Error> {
-        let Shape { general_counters, fixed_counters, lbr_format } = self.shape;
+        let Shape { general_counters, fixed_counters, lbr_format, features, .. } = self.shape;
+        let is_alike = |feature| match feature {
+            Feature::Lbr => self.shape.lbr_depth == here.lbr_depth,
+            Feature::Pebs => self.shape.pebs_format == here.pebs_format,
+            _ => here.features.has(feature),
+        };
         let reason = if self.format_version > FORMAT_VERSION {
             format!("it has format version {}, from a later release", self.format_version)
         } else if general_counters > here.general_counters || fixed_counters > here.fixed_counters {
@@ -110,6 +154,8 @@ impl PmuState {
             format!(
                 "the guest has branch records of format {lbr_format}, and would not get those here"
             )
+        } else if let Some(feature) = features.iter().find(|&feature| !is_alike(feature)) {
+            format!("the guest has {feature}, and would not get the same here")
         } else {
             return Ok(());
         };
@@ -132,11 +178,15 @@ impl VcpuPmu {
             general_counters: MAX_GENERAL_COUNTERS,
             fixed_counters: MAX_FIXED_COUNTERS,
             lbr_format: 1,
+            features: ShimFeatures(0),
+            pebs_format: 0,
+            lbr_depth: 0,
         };
         static REGISTERS: LazyLock<Vec<u32>> = LazyLock::new(|| ALL.registers());
         number == msr::IA32_PERF_CAPABILITIES
             || number == msr::IA32_PERF_GLOBAL_OVF_CTRL
             || REGISTERS.contains(&number)
+            || self.shape.registers_of_features().any(|register| register == number)
     }
 
     /// Reads the state. The vCPU can go on afterwards.
@@ -147,15 +197,16 @@ impl VcpuPmu {
             let value = abi::read_msr(vcpu, number).map_err(Error::during("save a vCPU's PMU"))?;
             registers.extend(value.map(|value| (number, value)));
         }
-        Ok(PmuState { format_version: FORMAT_VERSION, shape: self.shape, registers })
+        let format_version = if self.shape.features.is_empty() { 1 } else { FORMAT_VERSION };
+        Ok(PmuState { format_version, shape: self.shape, registers })
     }
 
     /// Gives the state to a vCPU that has not run, after its other MSRs. It is refused if the vCPU
-    /// has fewer counters, or lacks the branch records.
+    /// has fewer counters, or lacks a feature.
     pub fn restore(&self, vcpu: &impl AsRawFd, state: &PmuState) -> Result<(), Error> {
         state.check_fit(self.shape)?;
         let mut registers = state.registers.clone();
-        if !self.began_as.is_passthrough() {
+        if !self.began_as.is_passthrough() && state.shape.lbr_depth == 0 {
             freeze_as_emulation_does(&mut registers);
         }
         for number in state.shape.registers() {
@@ -196,7 +247,25 @@ mod tests {
             refusal(Shape { general_counters: 4, ..state.shape }).contains("would get 4 and 3")
         );
         assert!(refusal(Shape { lbr_format: 0, ..state.shape }).contains("branch records"));
-        assert!(PmuState { format_version: 2, ..state.clone() }.check_fit(state.shape).is_err());
+        assert!(PmuState { format_version: 3, ..state.clone() }.check_fit(state.shape).is_err());
+        let as_json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(serde_json::json!(state), as_json(VERSION_1));
+    }
+
+    const VERSION_2: &str = r#"{"format_version": 2, "registers": {"1009": 1, "910": 4611686018427387904},
+        "shape": {"general_counters": 8, "fixed_counters": 3, "lbr_format": 0, "features": 15, "pebs_format": 4, "lbr_depth": 32}}"#;
+
+    #[test]
+    fn version_2_needs_each_of_its_features_as_it_was_and_may_owe_the_pmi_of_a_buffer() {
+        let state: PmuState = serde_json::from_str(VERSION_2).unwrap();
+        assert!(state.check_fit(state.shape).is_ok() && state.has_interrupting_overflow());
+        for (here, missing) in [
+            (Shape { pebs_format: 5, ..state.shape }, "has PEBS"),
+            (Shape { lbr_depth: 16, ..state.shape }, "has LBR"),
+            (Shape { features: ShimFeatures(13), ..state.shape }, "has top-down metrics"),
+        ] {
+            assert!(state.check_fit(here).unwrap_err().to_string().contains(missing));
+        }
     }
 
     #[test]

@@ -8,11 +8,12 @@ use x86::msr::IA32_PERF_CAPABILITIES;
 
 use crate::binary_stats::{StatsFile, Totals};
 use crate::event_codes::EventCodes;
+use crate::feature::ShimFeatures;
 use crate::host::LBR_FORMAT;
 use crate::vcpu::Shape;
 use crate::{
-    Error, EventFilter, HostPmu, Mode, Plan, Provider, Refusal, Scope, Statistics, VcpuPmu, abi,
-    cpuid, pebs,
+    Error, EventFilter, Feature, HostPmu, Mode, Plan, Provider, Refusal, Scope, Statistics,
+    VcpuPmu, abi, cpuid, pebs,
 };
 
 /// A VM's PMU.
@@ -25,6 +26,7 @@ pub struct VmPmu {
     mode: Mode,
     scope: Scope,
     lbr: bool,
+    features: ShimFeatures,
     has_been_emulated: bool,
     stats_files: Vec<StatsFile>,
 }
@@ -34,12 +36,13 @@ impl Plan {
     ///
     /// This can still be refused, as the PMU may have changed hands since the probe.
     pub fn enable(&self, vm: &impl AsRawFd) -> Result<VmPmu, Error> {
-        let Self { mode, scope, lbr, .. } = *self;
+        let Self { mode, scope, lbr, features, .. } = *self;
         let mut pmu = VmPmu {
             host: self.host.clone(),
             mode,
             scope,
             lbr,
+            features,
             has_been_emulated: false,
             stats_files: Vec::new(),
         };
@@ -70,6 +73,11 @@ impl VmPmu {
         self.host.provider(self.mode)
     }
 
+    /// One line that the user must see, while the guest has features that its mode cannot serve.
+    pub fn notice(&self) -> Option<String> {
+        self.features.notice_under_emulation().filter(|_| self.mode == Mode::Emulated)
+    }
+
     /// The cause of a failure of `KVM_CREATE_VCPU`, if it is the PMU. [`Provider::Upstream`] takes
     /// the PMU there, and host perf may have come first since the probe.
     pub fn explain(&self, error: &io::Error) -> Option<Error> {
@@ -82,14 +90,15 @@ impl VmPmu {
     /// it next enters the guest. Asking for direct again lifts a demotion.
     ///
     /// Off cannot be entered or left. Emulated can where the host [shares](crate::Owner::Shared)
-    /// its PMU, if the VM began with passthrough and has neither LBR nor domain scope.
+    /// its PMU, if the VM began with passthrough and has neither a CPU model's own LBR nor domain
+    /// scope. Its other features then stand still, and [`notice`](Self::notice) says so.
     pub fn change_mode(&mut self, vm: &impl AsRawFd, mode: Mode) -> Result<(), Error> {
         let refusal = if (mode == Mode::Off) != (self.mode == Mode::Off) {
             Some(Refusal::FixedByCpuid)
         } else if !matches!(mode, Mode::Off | Mode::Software) && self.host.shim.is_some() {
             // Emulation is asked for too, or the host's default mode would apply.
-            let answer =
-                abi::enable(vm, mode, self.scope).map_err(Error::during("set the PMU's mode"))?;
+            let answer = abi::enable(vm, mode, self.scope, self.features)
+                .map_err(Error::during("set the PMU's mode"))?;
             abi::decode_refusal(answer, self.host.cpu.perfmon_version)
         } else {
             self.host.refusal(mode)
@@ -111,7 +120,9 @@ impl VmPmu {
     /// Takes EAX, EBX, ECX and EDX of an entry from `KVM_GET_SUPPORTED_CPUID`, and returns what the
     /// guest must see.
     pub fn adjust_cpuid(&self, leaf: u32, subleaf: u32, registers: [u32; 4]) -> [u32; 4] {
-        cpuid::adjust(self.mode, self.provider(), leaf, subleaf, registers)
+        let registers = cpuid::adjust(self.mode, self.provider(), leaf, subleaf, registers);
+        let features = if subleaf == 0 { self.features } else { ShimFeatures::default() };
+        cpuid::show(features, self.host.lbr_leaf, leaf, registers)
     }
 
     /// The guest gets the counters that both its CPUID and the host have.
@@ -132,6 +143,13 @@ impl VmPmu {
         }
         shape.general_counters = shape.general_counters.min(self.host.cpu.general_counters.into());
         shape.fixed_counters = shape.fixed_counters.min(self.host.cpu.fixed_counters.into());
+        shape.features = self.features;
+        if self.features.has(Feature::Pebs) {
+            shape.pebs_format = self.host.pebs_format;
+        }
+        if self.features.has(Feature::Lbr) {
+            shape.lbr_depth = self.host.lbr_depth();
+        }
         Ok(shape)
     }
 
@@ -154,11 +172,12 @@ impl VmPmu {
         }
         let leaves = abi::read_cpuid(vcpu).map_err(Error::during("read a vCPU's CPUID"))?;
         let shape = self.shape_of(&leaves)?;
-        // Every mode but emulated has hidden the debug store.
+        // The debug store is hidden unless the guest has PEBS from the shim or from emulation.
         if leaves.iter().any(|leaf| leaf.function == 1 && leaf.edx & pebs::DEBUG_STORE != 0) {
-            pebs::announce(vcpu).map_err(Error::during("set up a vCPU's PEBS"))?;
+            pebs::announce(vcpu, shape.pebs_format)
+                .map_err(Error::during("set up a vCPU's PEBS"))?;
         }
-        if self.mode != Mode::Off && self.host.has_lbr() {
+        if self.mode != Mode::Off && self.host.lbr_format != 0 {
             self.show_or_hide_lbr(vcpu).map_err(Error::during("set up a vCPU's LBR"))?;
         }
         let shims = self.host.shim.is_some().then(|| abi::shim_stats_file(vcpu));

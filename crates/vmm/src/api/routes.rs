@@ -129,7 +129,10 @@ fn pmu(vmm: &mut Vmm, _: &[u8]) -> Result<Response> {
 fn change_pmu(vmm: &mut Vmm, body: &[u8]) -> Result<Response> {
     let PmuChange { mode } = parse_json(body)?;
     let Supervisor { vm, observers, .. } = vmm.booted()?;
-    observers.change_pmu_mode(vm, mode).map(Into::into)
+    observers.change_pmu_mode(vm, mode)?;
+    let notice = vm.kvm()?.pmu.notice();
+    notice.as_deref().map(&mut vmm.notify);
+    Ok(().into())
 }
 
 #[cfg(test)]

@@ -56,8 +56,15 @@ pub struct Config {
     pub pmu: Option<Request>,
     /// Whose work the guest's counters count.
     pub pmu_scope: Option<Scope>,
-    /// Whether the guest has the last branch records.
+    /// Whether the guest has the last branch records. By default, [`Request::Passthrough`] and
+    /// [`Request::Auto`] give it architectural LBR where the host has that.
     pub pmu_lbr: Option<bool>,
+    /// Whether it has PEBS. By default, those two requests give it where that is safe.
+    pub pmu_pebs: Option<bool>,
+    /// Whether it has top-down metrics. By default, passthrough gives them where the host has them.
+    pub pmu_topdown: Option<bool>,
+    /// Whether it has the offcore and frontend registers, with the same default.
+    pub pmu_offcore: Option<bool>,
     /// The events that the guest may count.
     pub pmu_filter: Option<EventFilter>,
     /// A file for [`vpmu_core::Statistics`] as JSON, written however the guest ends.
@@ -276,9 +283,14 @@ impl Config {
                 in_place: None,
             }),
         };
-        config.pmu.lbr = self.pmu_lbr.unwrap_or(false);
+        config.pmu.set_features(self.pmu_features());
         self.apply_host_side(&mut config);
         config
+    }
+
+    /// In the order of [`vpmu_core::Feature::ALL`].
+    pub(crate) fn pmu_features(&self) -> [Option<bool>; 4] {
+        [self.pmu_lbr, self.pmu_pebs, self.pmu_topdown, self.pmu_offcore]
     }
 
     /// The values of the fields that `vm.create` leaves out. Options that came with a VM to boot
@@ -306,13 +318,17 @@ impl Config {
 
     /// Changes a snapshot's VM as far as these options ask and a restore allows.
     pub(crate) fn amend_saved(&self, config: &mut VmConfig) -> Result<()> {
+        config.pmu.settle_as_saved();
+        let mut features = self.pmu_features().into_iter().zip(config.pmu.features());
         if self.cpus.is_some_and(|cpus| cpus != config.cpus.boot_vcpus)
             || self.memory.is_some_and(|memory| memory != config.memory.size)
-            || self.pmu_lbr.is_some_and(|lbr| lbr != config.pmu.lbr)
+            || features.any(|(asked, saved)| asked.is_some() && asked != saved)
         {
-            return Err(Error::new("a restored guest keeps its vCPUs, its memory and its LBR")
-                .try_this("leave out boot=, size= and lbr=")
-                .in_field("source_url"));
+            return Err(Error::new(
+                "a restored guest keeps its vCPUs, its memory and the features of its PMU",
+            )
+            .try_this("leave out boot=, size=, lbr=, pebs=, topdown= and offcore=")
+            .in_field("source_url"));
         }
         self.apply_host_side(config);
         config.validate()

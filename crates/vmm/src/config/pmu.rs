@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use vmm_error::{Error, Remedy, Result};
-use vpmu_core::{Event, EventFilter, HostPmu, Mode, Plan, Request, Scope};
+use vpmu_core::{Event, EventFilter, Feature, HostPmu, Mode, Plan, Request, Scope};
 
 use super::values::Text;
 
@@ -12,7 +12,18 @@ pub struct PmuConfig {
     /// Once the VM has booted, this names the mode that it got.
     pub mode: Text<Request>,
     pub scope: Scope,
-    pub lbr: bool,
+    /// A feature that is left out is decided at the boot, and these then name what the guest got.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lbr: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pebs: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topdown: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offcore: Option<bool>,
+    /// The features are those that a guest has had, whatever its mode is now.
+    #[serde(skip)]
+    has_booted: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     allow: Option<Vec<Text<Event>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,7 +35,11 @@ impl Default for PmuConfig {
         Self {
             mode: Text(Request::Exactly(Mode::Off)),
             scope: Scope::Guest,
-            lbr: false,
+            lbr: None,
+            pebs: None,
+            topdown: None,
+            offcore: None,
+            has_booted: false,
             allow: None,
             deny: None,
         }
@@ -34,6 +49,28 @@ impl Default for PmuConfig {
 impl PmuConfig {
     pub fn is_off(&self) -> bool {
         self.mode.0 == Request::Exactly(Mode::Off)
+    }
+
+    /// In the order of [`Feature::ALL`].
+    pub fn features(&self) -> [Option<bool>; 4] {
+        [self.lbr, self.pebs, self.topdown, self.offcore]
+    }
+
+    pub fn set_features(&mut self, features: [Option<bool>; 4]) {
+        [self.lbr, self.pebs, self.topdown, self.offcore] = features;
+    }
+
+    /// Records what the guest gets.
+    pub fn settle(&mut self, plan: &Plan) {
+        self.mode.0 = Request::Exactly(plan.mode());
+        self.set_features(std::array::from_fn(|index| Some(plan.has(Feature::ALL[index]))));
+        self.has_booted = true;
+    }
+
+    /// Takes this for a snapshot's, which lacks the features that came after its release.
+    pub fn settle_as_saved(&mut self) {
+        self.set_features(self.features().map(|feature| feature.or(Some(false))));
+        self.has_booted = true;
     }
 
     pub fn set_filter(&mut self, filter: &EventFilter) {
@@ -61,6 +98,17 @@ impl PmuConfig {
     pub fn plan(&self, host: &HostPmu) -> Result<Plan> {
         let plan = host.plan(self.mode.0).in_field("pmu.mode")?;
         let plan = plan.with_scope(self.scope).in_field("pmu.scope")?;
-        if self.lbr { plan.with_lbr().in_field("pmu.lbr") } else { Ok(plan) }
+        let wants_the_best = !matches!(self.mode.0, Request::Exactly(_));
+        Feature::ALL.iter().zip(self.features()).try_fold(plan, |plan, (&feature, wanted)| {
+            let is_default =
+                wants_the_best || matches!(feature, Feature::TopDown | Feature::Offcore);
+            let plan = match wanted {
+                Some(true) if self.has_booted => plan.keeping(feature),
+                Some(true) => plan.with(feature),
+                None if is_default => Ok(plan.with_available(feature)),
+                _ => Ok(plan),
+            };
+            plan.in_field(format!("pmu.{}", feature.name()))
+        })
     }
 }

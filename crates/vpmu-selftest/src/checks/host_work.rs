@@ -5,12 +5,17 @@ use std::arch::asm;
 use anyhow::{Result, ensure};
 use vpmu_core::Owner;
 
-use crate::guest::TestVm;
+use crate::guest::{MEMORY_SIZE, TestVm};
 use crate::report::Skip;
 
 pub fn require_sharing(vm: &TestVm) -> Result<()> {
     ensure!(vm.host.owner == Owner::Shared, Skip("the host does not share its PMU"));
     Ok(())
+}
+
+/// The host has nothing at addresses as low as the guest's.
+pub fn is_a_guests(address: u64) -> bool {
+    address < MEMORY_SIZE as u64
 }
 
 pub fn take_branches(branches: u64) {

@@ -13,8 +13,6 @@ use crate::guest::{Field, TestVm, Vcpu};
 use crate::report::{Findings, Skip};
 use crate::scheduling::{pin_this_thread, preempted, usable_cpus};
 
-const RDPMC_METRICS: u32 = 1 << 29;
-
 /// What a program reads, and after that the overflow bits.
 fn read_with_overflows(vcpu: &mut Vcpu, program: &[Op]) -> Result<Vec<u64>> {
     let mut values = vcpu.read_all(program)?;

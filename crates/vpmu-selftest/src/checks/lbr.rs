@@ -7,18 +7,40 @@ use perf_event::data::Record;
 use perf_event::events::Hardware;
 use perf_event::{Builder, SampleBranchFlag, SampleFlag};
 use vpmu_core::{Mode, Plan};
+use x86::cpuid::cpuid;
 
-use super::host_work::{require_sharing, take_branches};
+use super::host_work::{is_a_guests, require_sharing, take_branches};
 use super::sampling::PERIOD;
 use crate::guest::Op::{self, Branches, Cpuids, Leave, Read, Write};
 use crate::guest::registers::*;
-use crate::guest::{MEMORY_SIZE, TestVm, Vcpu};
+use crate::guest::{TestVm, Vcpu};
 use crate::report::{Findings, Skip};
 use crate::scheduling::{pin_this_thread, usable_cpus};
 
-/// Values of `LBR_SELECT`.
-const NEAR_USER_BRANCHES: u64 = 0x101;
-const NO_BRANCHES: u64 = 0b11;
+#[derive(Clone, Copy)]
+enum Wanted {
+    NearUserBranches,
+    All,
+    None,
+}
+
+fn is_architectural() -> bool {
+    cpuid!(7, 0).edx >> 19 & 1 == 1
+}
+
+/// Chooses the branches. This starts an architectural stack, and `DEBUGCTL` any other.
+fn select(wanted: Wanted) -> Op {
+    let (filter, control) = match wanted {
+        Wanted::NearUserBranches => (0x101, 0x3f_0005),
+        Wanted::All => (0, 0x7f_0007),
+        Wanted::None => (0b11, 1),
+    };
+    if is_architectural() { Write(ARCH_LBR_CTL, control) } else { Write(LBR_SELECT, filter) }
+}
+
+fn record(debugctl: u64) -> Op {
+    Write(DEBUGCTL, debugctl | if is_architectural() { 0 } else { RECORD_BRANCHES })
+}
 
 fn vm_with_lbr(mode: Mode) -> Result<(TestVm, Vcpu)> {
     pin_this_thread(usable_cpus()?[0])?;
@@ -27,26 +49,23 @@ fn vm_with_lbr(mode: Mode) -> Result<(TestVm, Vcpu)> {
 
 /// Runs a program, and returns the sources and targets that are in the stack after it.
 fn addresses_after(vcpu: &mut Vcpu, program: &[Op]) -> Result<BTreeSet<u64>> {
-    let entries = (0..LBR_ENTRIES).flat_map(|entry| [LBR_FROM + entry, LBR_TO + entry].map(Read));
+    let banks = if is_architectural() { [ARCH_LBR_FROM, ARCH_LBR_TO] } else { [LBR_FROM, LBR_TO] };
+    let entries = (0..LBR_ENTRIES).flat_map(|entry| banks.map(|first| Read(first + entry)));
     let program: Vec<_> = program.iter().copied().chain(entries).collect();
     Ok(vcpu.read_all(&program)?.into_iter().filter(|&address| address != 0).collect())
-}
-
-fn is_a_guests(address: u64) -> bool {
-    address < MEMORY_SIZE as u64
 }
 
 /// The first loop has one branch, and the second has two.
 pub fn freeze(mode: Mode, findings: &mut Findings) -> Result<()> {
     let (_vm, mut vcpu) = vm_with_lbr(mode)?;
-    let record = Write(DEBUGCTL, RECORD_BRANCHES | FREEZE_ON_PMI);
     vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
-    let past_a_pmi = [Write(LBR_SELECT, NEAR_USER_BRANCHES), record, Branches(PERIOD + 1000)];
+    let past_a_pmi =
+        [select(Wanted::NearUserBranches), record(FREEZE_ON_PMI), Branches(PERIOD + 1000)];
     let at_pmi = addresses_after(&mut vcpu, &past_a_pmi)?;
     let frozen = addresses_after(&mut vcpu, &[Cpuids(40)])?;
     // As Linux does, the guest writes back what it reads, and that may have a bit of the host's.
     let [debugctl] = vcpu.run(&[Read(DEBUGCTL)])?;
-    let thaw = Write(DEBUGCTL, debugctl | RECORD_BRANCHES);
+    let thaw = if is_architectural() { Write(STATUS_RESET, LBR_FROZEN) } else { record(debugctl) };
     let thawed = addresses_after(&mut vcpu, &[thaw, Cpuids(20), Leave])?;
 
     findings.exactly("addresses", at_pmi.len() as u64, 2);
@@ -57,18 +76,15 @@ pub fn freeze(mode: Mode, findings: &mut Findings) -> Result<()> {
 
 pub fn other_vm(mode: Mode, findings: &mut Findings) -> Result<()> {
     let ((_vm, mut owner), (_other_vm, mut snoop)) = (vm_with_lbr(mode)?, vm_with_lbr(mode)?);
-    let record = Write(DEBUGCTL, RECORD_BRANCHES);
-    let own = addresses_after(
-        &mut owner,
-        &[Write(LBR_SELECT, NEAR_USER_BRANCHES), record, Branches(100)],
-    )?;
+    let own =
+        addresses_after(&mut owner, &[select(Wanted::NearUserBranches), record(0), Branches(100)])?;
     findings.exactly("addresses", own.len() as u64, 2);
 
     let idle = addresses_after(&mut snoop, &[])?;
-    let loaded = addresses_after(&mut snoop, &[Write(LBR_SELECT, NO_BRANCHES), record, Leave])?;
+    let loaded = addresses_after(&mut snoop, &[select(Wanted::None), record(0), Leave])?;
     findings.exactly("seen", (idle.len() + loaded.len()) as u64, 0);
 
-    addresses_after(&mut snoop, &[Write(LBR_SELECT, 0), Cpuids(40)])?;
+    addresses_after(&mut snoop, &[select(Wanted::All), Cpuids(40)])?;
     let afterwards = addresses_after(&mut owner, &[])?;
     findings.exactly("changed", afterwards.symmetric_difference(&own).count() as u64, 0);
     Ok(())
@@ -89,8 +105,8 @@ pub fn host(mode: Mode, findings: &mut Findings) -> Result<()> {
         .sampled(1 << 16)?;
 
     // Its loop adds few records, and in between it adds none, so a stray one would stay.
-    let round = [Write(LBR_SELECT, 0), Cpuids(1), Write(LBR_SELECT, NO_BRANCHES), Leave];
-    let [] = vcpu.run(&[Write(DEBUGCTL, RECORD_BRANCHES)])?;
+    let round = [select(Wanted::All), Cpuids(1), select(Wanted::None), Leave];
+    let [] = vcpu.run(&[record(0)])?;
     sampler.enable()?;
     let mut in_guest = BTreeSet::new();
     for _ in 0..ROUNDS {

@@ -6,7 +6,10 @@ mod host_nmi;
 mod host_work;
 mod isolation;
 mod lbr;
+mod offcore;
+mod pebs;
 mod sampling;
+mod topdown;
 
 use anyhow::Result;
 use vpmu_core::Mode;
@@ -38,6 +41,12 @@ pub const ALL: &[(&str, Check)] = &[
     ("lbr/freeze", lbr::freeze),
     ("lbr/other_vm", lbr::other_vm),
     ("lbr/host", lbr::host),
+    ("pebs/records", pebs::records),
+    ("pebs/host", pebs::host),
+    ("pebs/filter", pebs::filter),
+    ("topdown/shares", topdown::shares),
+    ("topdown/other_vm", topdown::other_vm),
+    ("offcore/other_vm", offcore::other_vm),
     ("domain/own_thread_only", domain::own_thread_only),
     ("domain/pmis", domain::pmis),
     ("domain/handover", domain::handover),

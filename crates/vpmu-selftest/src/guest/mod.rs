@@ -1,5 +1,6 @@
 //! A VM whose guest carries out lists of operations.
 
+mod debug_store;
 mod platform;
 mod program;
 pub mod registers;
@@ -13,6 +14,7 @@ use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vpmu_core::{HostPmu, Mode, Plan, Request, Vendor, VmPmu};
 
+pub use self::debug_store::DebugStore;
 pub use self::platform::MEMORY_SIZE;
 use self::program::{END_PORT, LEAVE_PORT, PROGRAM};
 pub use self::program::{Field, Op};

@@ -1,15 +1,17 @@
 //! The PMU's registers and their bits, as a guest programs them.
 
 pub use x86::msr::{
-    IA32_A_PMC0 as COUNTER, IA32_DEBUGCTL as DEBUGCTL, IA32_FIXED_CTR_CTRL as FIXED_CTRL,
-    IA32_FIXED_CTR0 as FIXED_COUNTER, IA32_PERF_GLOBAL_CTRL as GLOBAL_CTRL,
+    IA32_A_PMC0 as COUNTER, IA32_DEBUGCTL as DEBUGCTL, IA32_DS_AREA as DS_AREA,
+    IA32_FIXED_CTR_CTRL as FIXED_CTRL, IA32_FIXED_CTR0 as FIXED_COUNTER,
+    IA32_PEBS_ENABLE as PEBS_ENABLE, IA32_PERF_GLOBAL_CTRL as GLOBAL_CTRL,
     IA32_PERF_GLOBAL_OVF_CTRL as STATUS_RESET, IA32_PERF_GLOBAL_STAUS as GLOBAL_STATUS,
     IA32_PERFEVTSEL0 as SELECTOR, IA32_PMC0 as LEGACY_COUNTER, IA32_X2APIC_LVT_PMI as LVTPC,
-    MSR_LBR_SELECT as LBR_SELECT,
+    MSR_LBR_SELECT as LBR_SELECT, MSR_OFFCORE_RSP_0 as OFFCORE,
 };
 
 /// RDPMC's number for fixed counter 0.
 pub const RDPMC_FIXED: u32 = 1 << 30;
+pub const RDPMC_METRICS: u32 = 1 << 29;
 /// One more than a counter's highest value.
 pub const WRAP: u64 = 1 << 48;
 
@@ -19,6 +21,7 @@ pub const USER_INSTRUCTIONS: u64 = ENABLED_IN_RING_3 | 0xc0;
 pub const KERNEL_BRANCHES: u64 = 1 << 22 | 1 << 17 | 0xc4;
 pub const INTERRUPT: u64 = 1 << 20;
 pub const ANY_THREAD: u64 = 1 << 21;
+pub const ADAPTIVE: u64 = 1 << 34;
 
 /// One counter's field of `FIXED_CTRL`.
 pub const FIXED_IN_RING_3: u64 = 1 << 1;
@@ -28,6 +31,22 @@ pub const FIRST_FIXED: u64 = 1 << 32;
 
 /// The bits of `GLOBAL_STATUS` that are overflows. The hardware sets the others when it pleases.
 pub const OVERFLOWS: u64 = (1 << 49) - 1;
+
+/// Flags of `GLOBAL_STATUS`.
+pub const LBR_FROZEN: u64 = 1 << 58;
+pub const BUFFER_OVERFLOWED: u64 = 1 << 62;
+
+/// The fixed counter that counts slots, and its shares.
+pub const SLOTS: u32 = 3;
+pub const METRICS: u32 = 0x329;
+pub const METRICS_ENABLED: u64 = 1 << 48;
+
+pub const FRONTEND: u32 = 0x3f7;
+pub const PEBS_DATA_CFG: u32 = 0x3f2;
+/// The groups that it adds to a record.
+pub const MEMORY_GROUP: u64 = 1 << 0;
+pub const REGISTER_GROUP: u64 = 1 << 1;
+pub const ALL_BRANCH_RECORDS: u64 = 1 << 3 | (LBR_ENTRIES as u64 - 1) << 24;
 
 /// Values of `LVTPC`.
 pub const AS_NMI: u64 = 0x400;
@@ -39,6 +58,12 @@ pub const LBR_FROM: u32 = 0x680;
 pub const LBR_TO: u32 = 0x6c0;
 pub const LBR_INFO: u32 = 0xdc0;
 pub const LBR_ENTRIES: u32 = 32;
+
+pub const ARCH_LBR_CTL: u32 = 0x14ce;
+pub const ARCH_LBR_DEPTH: u32 = 0x14cf;
+pub const ARCH_LBR_FROM: u32 = 0x1500;
+pub const ARCH_LBR_TO: u32 = 0x1600;
+pub const ARCH_LBR_INFO: u32 = 0x1200;
 
 /// Bits of `DEBUGCTL`.
 pub const RECORD_BRANCHES: u64 = 1 << 0;

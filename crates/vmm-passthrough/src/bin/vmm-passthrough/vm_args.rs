@@ -66,11 +66,13 @@ pub struct VmArgs {
     #[arg(long, hide = true, value_name = "off", value_parser = cloud_hypervisor::console)]
     console: Option<()>,
 
-    /// Give the guest the real counters: direct mode, or deferred where no more is permitted
+    /// Give the guest the real counters: direct mode, or deferred where no more is permitted, with PEBS
+    /// and architectural LBR where the host has them
     #[arg(long)]
     pmu_passthrough: bool,
-    /// The guest's PMU: mode=off, emulated, mediated, deferred, direct, trusted, software or auto; lbr=on for
-    /// branch records; scope=domain to count the host's work for it too; and the events that it
+    /// The guest's PMU: mode=off, emulated, mediated, deferred, direct, trusted, software or auto; lbr=
+    /// for branch records, pebs= for precise samples, topdown= and offcore=, each on or off;
+    /// scope=domain to count the host's work for it too; and the events that it
     /// may count: allow=EVENT,... and deny=EVENT,... [default: mode=off; auto with run and stat]
     #[arg(long, value_name = "mode=MODE", value_parser = bytes(values::pmu))]
     pmu: Vec<Pmu>,
@@ -117,13 +119,14 @@ impl VmArgs {
     /// Exits if the options contradict each other.
     pub fn into_config(self) -> Config {
         let mut config = Config::default();
-        let Pmu { request, scope, lbr, allow, deny } = self
+        let Pmu { request, scope, lbr, pebs, topdown, offcore, allow, deny } = self
             .pmu
             .iter()
             .cloned()
             .try_fold(Pmu::default(), Pmu::and)
             .unwrap_or_else(|mistake| refuse(mistake));
         (config.pmu, config.pmu_scope, config.pmu_lbr) = (self.pmu_request(request), scope, lbr);
+        (config.pmu_pebs, config.pmu_topdown, config.pmu_offcore) = (pebs, topdown, offcore);
         config.pmu_filter = (allow.is_some() || deny.is_some()).then(|| {
             EventFilter::new(allow.as_deref(), &deny.unwrap_or_default())
                 .unwrap_or_else(|error| refuse(error))

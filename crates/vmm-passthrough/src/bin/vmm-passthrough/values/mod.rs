@@ -29,6 +29,9 @@ pub struct Pmu {
     pub request: Option<Request>,
     pub scope: Option<Scope>,
     pub lbr: Option<bool>,
+    pub pebs: Option<bool>,
+    pub topdown: Option<bool>,
+    pub offcore: Option<bool>,
     pub allow: Option<Vec<Event>>,
     pub deny: Option<Vec<Event>>,
 }
@@ -51,6 +54,9 @@ impl Pmu {
             request: one("mode", self.request, other.request)?,
             scope: one("scope", self.scope, other.scope)?,
             lbr: one("lbr", self.lbr, other.lbr)?,
+            pebs: one("pebs", self.pebs, other.pebs)?,
+            topdown: one("topdown", self.topdown, other.topdown)?,
+            offcore: one("offcore", self.offcore, other.offcore)?,
             allow: both([self.allow, other.allow]),
             deny: both([self.deny, other.deny]),
         })
@@ -58,8 +64,11 @@ impl Pmu {
 }
 
 pub fn pmu(text: &OsStr) -> Result<Pmu> {
-    let [mode, scope, lbr, allow, deny] =
-        settings(text, ["mode", "scope", "lbr", "allow", "deny"], nothing)?;
+    let [mode, scope, lbr, pebs, topdown, offcore, allow, deny] = settings(
+        text,
+        ["mode", "scope", "lbr", "pebs", "topdown", "offcore", "allow", "deny"],
+        nothing,
+    )?;
     let scope = match scope.word().as_deref() {
         None => None,
         Some("guest") => Some(Scope::Guest),
@@ -71,6 +80,9 @@ pub fn pmu(text: &OsStr) -> Result<Pmu> {
         request: request.transpose().map_err(|error| error.to_string())?,
         scope,
         lbr: lbr.switch()?,
+        pebs: pebs.switch()?,
+        topdown: topdown.switch()?,
+        offcore: offcore.switch()?,
         allow: allow.word().as_deref().map(events).transpose()?,
         deny: deny.word().as_deref().map(events).transpose()?,
     })

@@ -41,7 +41,7 @@ pub struct Config {
     pub copy: Vec<PathBuf>,
     /// Debian's programs to add, beyond perf and busybox.
     pub software: Vec<Software>,
-    /// The Intel PMU's counters: `skylake`, `icelake` or `sapphire`.
+    /// The Intel PMU's counters: `skylake`, `icelake`, `sapphire`, or the hybrid `alderlake`.
     pub pmu_shape: String,
     /// Ticks from an overflow to its PMI.
     pub pmu_skid: u32,
@@ -85,7 +85,9 @@ pub(crate) fn replay_hint(seed: u64) -> String {
 impl Config {
     /// How many CPUs share each core.
     pub(crate) fn threads(&self) -> u8 {
-        if self.like_hardware.is_some() && self.cpus.is_multiple_of(2) { 2 } else { 1 }
+        // Two threads of one core could not be of two kinds.
+        let has_smt = self.like_hardware.is_some() && self.pmu_shape != "alderlake";
+        if has_smt && self.cpus.is_multiple_of(2) { 2 } else { 1 }
     }
 
     /// The end of a message about a failure, which tells how to see it again.

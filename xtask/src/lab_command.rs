@@ -109,7 +109,7 @@ pub struct Args {
     ))]
     copy_out: Vec<String>,
     /// The Intel PMU's counters
-    #[arg(long, default_value_t = Config::default().pmu_shape, value_parser = ["skylake", "icelake", "sapphire"])]
+    #[arg(long, default_value_t = Config::default().pmu_shape, value_parser = ["skylake", "icelake", "sapphire", "alderlake"])]
     pmu_shape: String,
     /// Delay each PMI by this many instructions
     #[arg(long, value_name = "TICKS", default_value_t = 0)]

@@ -8,7 +8,7 @@
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
-//! | `LAB_PMU_SHAPE` | `skylake`, `icelake` or `sapphire` | `skylake` |
+//! | `LAB_PMU_SHAPE` | `skylake`, `icelake`, `sapphire` or `alderlake` | `skylake` |
 //! | `LAB_PMU_SKID` | ticks from an overflow to its PMI | 0 |
 //! | `LAB_SEED` | the seed of a machine that varies as real ones do | it does not vary |
 //! | `LAB_THREADS` | the CPUs of each core, 1 or 2 | 1 |

@@ -85,7 +85,8 @@ impl Machine {
 
     #[cold]
     fn add_cpu(&mut self) {
-        let (mut pmu, mut alarms) = (Pmu::new(self.shape, self.skid), chance::Alarms::NONE);
+        let shape = self.shape.of_cpu(self.cpus.len(), Cpu::count());
+        let (mut pmu, mut alarms) = (Pmu::new(shape, self.skid), chance::Alarms::NONE);
         if let Some(seed) = self.seed {
             let mut variation = Variation::new(seed, self.cpus.len() as u64);
             alarms.set_disturbance(variation.gap());

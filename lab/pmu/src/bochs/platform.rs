@@ -13,15 +13,22 @@ const EBX: usize = 1;
 const ECX: usize = 2;
 const EDX: usize = 3;
 
+/// The start of Bochs's `bx_cpuid_t`, of which each CPU has one.
+#[repr(C)]
+struct CpuModel {
+    methods: *const (),
+    cpu: Cpu,
+}
+
 // SAFETY: the signature is that of the mangled name, with `this` first.
-static GET_CPUID_LEAF: Function<extern "C" fn(*const (), u32, u32, &mut Leaf)> =
+static GET_CPUID_LEAF: Function<extern "C" fn(&CpuModel, u32, u32, &mut Leaf)> =
     unsafe { Function::new(c"_ZNK18corei7_skylake_x_t14get_cpuid_leafEjjP16cpuid_function_t") };
 
 pub fn install() {
     GET_CPUID_LEAF.detour(get_cpuid_leaf);
 }
 
-extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: &mut Leaf) {
+extern "C" fn get_cpuid_leaf(model: &CpuModel, function: u32, index: u32, leaf: &mut Leaf) {
     const DEBUG_STORE_BY_RING: u32 = 1 << 4;
     const DEBUG_STORE_ECX: u32 = 1 << 2;
     const DEBUG_STORE_EDX: u32 = 1 << 21;
@@ -32,24 +39,29 @@ extern "C" fn get_cpuid_leaf(model: *const (), function: u32, index: u32, leaf: 
     const CORES_FIELD_SHIFT: u32 = 26;
     /// Family 6, model 0x8F, stepping 8.
     const SAPPHIRE_RAPIDS: u32 = 0x8_06f8;
+    /// Model 0x97, stepping 2.
+    const ALDER_LAKE: u32 = 0x9_0672;
     const LBR_LEAF: u32 = 0x1c;
 
-    let shape = with_machine(|machine| machine.shape);
+    let shape = with_machine(|machine| machine.shape).of_cpu(model.cpu.id() as usize, Cpu::count());
     GET_CPUID_LEAF.original()(model, function, index, leaf);
     match (function, index) {
-        (0, _) if shape.golden_cove => leaf[EAX] = LBR_LEAF,
+        (0, _) if shape.recent => leaf[EAX] = LBR_LEAF,
         // Without interrupt remapping, Linux uses x2APIC only under a hypervisor that it knows,
         // hence the bit here and the featureless KVM leaves below.
         (1, _) => {
             leaf[ECX] = leaf[ECX] & !DEBUG_STORE_BY_RING | HYPERVISOR;
-            if shape.golden_cove {
-                leaf[EAX] = SAPPHIRE_RAPIDS;
+            if shape.recent {
+                leaf[EAX] = if shape.hybrid.is_some() { ALDER_LAKE } else { SAPPHIRE_RAPIDS };
             } else {
                 leaf[ECX] &= !DEBUG_STORE_ECX;
                 leaf[EDX] &= !DEBUG_STORE_EDX;
             }
         }
-        (0x17..LBR_LEAF, _) if shape.golden_cove => *leaf = [0; 4],
+        (0x1a, _) if shape.recent => {
+            *leaf = [shape.hybrid.map_or(0, |kind| (kind as u32) << 24 | 1), 0, 0, 0]
+        }
+        (0x17..LBR_LEAF, _) if shape.recent => *leaf = [0; 4],
         (LBR_LEAF, _) => *leaf = shape.lbr_leaf().unwrap_or(*leaf),
         (0x4000_0000, _) => {
             let signature = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
@@ -87,7 +99,7 @@ pub fn constant_msr(number: u32) -> Option<u64> {
     const PEBS_UNAVAILABLE: u64 = 1 << 12;
     match number {
         msr::IA32_MISC_ENABLE => {
-            let has_pebs = with_machine(|machine| machine.shape.golden_cove);
+            let has_pebs = with_machine(|machine| machine.shape.recent);
             let pebs = if has_pebs { 0 } else { PEBS_UNAVAILABLE };
             Some(FAST_STRINGS | PERFMON_AVAILABLE | BTS_UNAVAILABLE | pebs)
         }

@@ -49,13 +49,13 @@ pub fn install() {
     unsafe { fill_callback(c"_Z15bx_instr_vmexitjjm", begin_exit as _) };
 }
 
-fn is_golden_cove() -> bool {
-    with_machine(|machine| machine.shape.golden_cove)
+fn is_recent() -> bool {
+    with_machine(|machine| machine.shape.recent)
 }
 
 /// The high half of a field has the next number.
 extern "C" fn has_field(cpu: Cpu, field: u32) -> bool {
-    field & !1 == GUEST_IA32_LBR_CTL && is_golden_cove() || HAS_FIELD.original()(cpu, field)
+    field & !1 == GUEST_IA32_LBR_CTL && is_recent() || HAS_FIELD.original()(cpu, field)
 }
 
 extern "C" fn init_capabilities(cpu: Cpu) {
@@ -65,7 +65,7 @@ extern "C" fn init_capabilities(cpu: Cpu) {
         ExitControls::CONCEAL_VMX_FROM_PT.bits(),
         EntryControls::CONCEAL_VMX_FROM_PT.bits(),
     );
-    if is_golden_cove() {
+    if is_recent() {
         cpu.allow_controls(0, CLEAR_IA32_LBR_CTL, LOAD_IA32_LBR_CTL);
     } else {
         // Bochs offers this on every model.

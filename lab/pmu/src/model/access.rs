@@ -41,7 +41,7 @@ impl Pmu {
             Register::GlobalInUse => self.in_use(),
             Register::Capabilities => self.shape.perf_capabilities(),
             Register::Metrics => {
-                let bytes = if self.shape.golden_cove { 8 } else { 4 };
+                let bytes = if self.shape.recent { 8 } else { 4 };
                 self.metrics.read(self.counters[SLOTS].value, bytes)
             }
             Register::DebugCtl => self.debug_ctl,
@@ -92,7 +92,7 @@ impl Pmu {
                 let freezes = FREEZE_LBR_ON_PMI | FREEZE_COUNTERS_ON_PMI | FREEZE_IN_SMM;
                 self.debug_ctl = only(RECORD_BRANCHES | STEP_BY_BRANCHES | freezes)?;
                 // With architectural LBR the bit can be written, and means nothing.
-                self.debug_ctl &= !(RECORD_BRANCHES * u64::from(self.shape.golden_cove));
+                self.debug_ctl &= !(RECORD_BRANCHES * u64::from(self.shape.recent));
             }
             Register::ForceAbort => self.force_abort = only(1)? == 1,
             Register::Lbr(register) => self.lbr.write(register, value)?,
@@ -121,14 +121,14 @@ impl Pmu {
             Register::FixedCounter(index) => index < self.shape.fixed as usize,
             Register::Metrics => self.shape.metrics,
             Register::ForceAbort => self.shape.force_abort,
-            Register::Lbr(_) => !self.shape.golden_cove,
+            Register::Frontend => self.shape.is_golden_cove(),
+            Register::Lbr(_) => !self.shape.recent,
             Register::ArchLbr(_)
             | Register::PebsEnable
             | Register::DsArea
             | Register::PebsDataCfg
             | Register::LatencyThreshold
-            | Register::Frontend
-            | Register::Offcore(_) => self.shape.golden_cove,
+            | Register::Offcore(_) => self.shape.recent,
             _ => true,
         };
         if present { Ok(()) } else { Err(GeneralProtection) }

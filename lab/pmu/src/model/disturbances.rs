@@ -68,7 +68,7 @@ impl Pmu {
         let mut interrupted = false;
         for branch in (0..ticks).map(|tick| tick % 8 == 0) {
             // SMM runs with architectural LBR turned off.
-            if branch && !self.shape.golden_cove {
+            if branch && !self.shape.recent {
                 self.take_branch(&Branch {
                     kind: BranchKind::Jump,
                     from: SMRAM + 32,

@@ -86,13 +86,13 @@ impl Event {
     /// Decodes `umask << 8 | event`. Core and reference cycles agree, as the clock never changes.
     pub(super) fn from_code(code: u64, shape: Shape) -> Self {
         match code {
-            0x01c4 if shape.golden_cove => Self::TakenConditionalBranches,
-            0x11c4 if shape.golden_cove => Self::ConditionalBranches,
-            0x01cd if shape.golden_cove => Self::SlowLoads,
-            0x02cd if shape.golden_cove => Self::Stores,
-            0x012a if shape.golden_cove => Self::Offcore(0),
-            0x012b if shape.golden_cove => Self::Offcore(1),
-            0x01c6 if shape.golden_cove => Self::Frontend,
+            0x01c4 if shape.is_golden_cove() => Self::TakenConditionalBranches,
+            0x11c4 if shape.is_golden_cove() => Self::ConditionalBranches,
+            0x01cd if shape.is_golden_cove() => Self::SlowLoads,
+            0x02cd if shape.is_golden_cove() => Self::Stores,
+            0x012a if shape.is_golden_cove() => Self::Offcore(0),
+            0x012b if shape.is_golden_cove() => Self::Offcore(1),
+            0x01c6 if shape.is_golden_cove() => Self::Frontend,
             0x003c | 0x013c => Self::Cycles,
             0x01a4 => Self::Slots,
             0x00c0 => Self::Instructions,

@@ -17,6 +17,8 @@ mod microarchitecture;
 mod pebs;
 mod rapl;
 mod register;
+#[cfg(test)]
+mod server_tests;
 mod shape;
 #[cfg(test)]
 mod tests;
@@ -35,7 +37,7 @@ pub use microarchitecture::{BranchPredictor, Cache, CacheLevel};
 pub use pebs::{Assist, LinearMemory, Retirement, Stored};
 pub use rapl::{Activity, Rapl};
 pub use register::Register;
-pub use shape::Shape;
+pub use shape::{CoreType, Shape};
 use shape::{FIXED_BASE, METRICS_ENABLED};
 pub use variation::{Disturbance, Variation};
 
@@ -167,7 +169,7 @@ impl Pmu {
         if !self.records_branches() {
             return;
         }
-        if self.shape.golden_cove {
+        if self.shape.recent {
             self.arch_lbr.record(branch, &mut self.ticks_since_branch_record);
         } else {
             self.lbr.record(branch, &mut self.ticks_since_branch_record);

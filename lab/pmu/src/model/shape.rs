@@ -22,9 +22,19 @@ pub struct Shape {
     pub(super) metrics: bool,
     /// Whether the microcode for TSX takes general counter 3, unless transactions are made to abort.
     pub(super) force_abort: bool,
-    /// Whether it is that of a Golden Cove core, with PEBS, architectural LBR, the second level of the
-    /// metrics, the offcore and frontend registers, and that core's codes for events.
-    pub golden_cove: bool,
+    /// Whether it has PEBS, architectural LBR and the offcore registers.
+    pub recent: bool,
+    /// Its kind, if it is a core of a hybrid CPU.
+    pub hybrid: Option<CoreType>,
+}
+
+/// A kind of core, by its number in CPUID leaf 0x1A.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CoreType {
+    /// Gracemont.
+    Efficient = 0x20,
+    /// Golden Cove.
+    Performance = 0x40,
 }
 
 impl Shape {
@@ -35,7 +45,8 @@ impl Shape {
         fixed: 3,
         metrics: false,
         force_abort: true,
-        golden_cove: false,
+        recent: false,
+        hybrid: None,
     };
 
     /// Perfmon v5, with eight general and four fixed counters, and `PERF_METRICS`.
@@ -45,14 +56,46 @@ impl Shape {
         fixed: 4,
         metrics: true,
         force_abort: false,
-        golden_cove: false,
+        recent: false,
+        hybrid: None,
     };
 
     /// The whole PMU of Sapphire Rapids.
-    pub const SAPPHIRE: Self = Self { golden_cove: true, ..Self::ICELAKE };
+    pub const SAPPHIRE: Self = Self { recent: true, ..Self::ICELAKE };
+
+    /// Alder Lake's performance core, whose PMU is that of Sapphire Rapids.
+    pub const ALDER_LAKE: Self = Self { hybrid: Some(CoreType::Performance), ..Self::SAPPHIRE };
+
+    const GRACEMONT: Self = Self {
+        general: 6,
+        fixed: 3,
+        metrics: false,
+        hybrid: Some(CoreType::Efficient),
+        ..Self::SAPPHIRE
+    };
+
+    /// That of one CPU of a machine. On a hybrid one, the upper half are efficient cores.
+    #[must_use]
+    pub fn of_cpu(self, id: usize, count: usize) -> Self {
+        if self.hybrid.is_some() && 2 * id >= count { Self::GRACEMONT } else { self }
+    }
+
+    /// Whether it has that core's second level of the metrics, its frontend register and its codes for events.
+    pub(super) fn is_golden_cove(self) -> bool {
+        self.recent && self.metrics
+    }
+
+    /// Every core of a hybrid CPU announces only what all have.
+    fn announced(self) -> Self {
+        if self.hybrid.is_some() { Self::GRACEMONT } else { self }
+    }
 
     /// EAX, EBX, ECX and EDX of CPUID leaf 0xA.
     pub fn cpuid_leaf(self) -> [u32; 4] {
+        self.announced().own_cpuid_leaf()
+    }
+
+    fn own_cpuid_leaf(self) -> [u32; 4] {
         const ANY_THREAD_DEPRECATED: u32 = 1 << 15;
         let architectural_events = if self.metrics { 8 } else { 7 };
         let eax =
@@ -67,12 +110,14 @@ impl Shape {
 
     /// What it adds to EDX of CPUID leaf 7.
     pub fn extended_features(self) -> u32 {
-        u32::from(self.force_abort) << 13 | u32::from(self.golden_cove) << 19
+        u32::from(self.force_abort) << 13
+            | u32::from(self.hybrid.is_some()) << 15
+            | u32::from(self.recent) << 19
     }
 
     /// CPUID leaf 0x1C, if it has architectural LBR.
     pub fn lbr_leaf(self) -> Option<[u32; 4]> {
-        self.golden_cove.then_some(arch_lbr::CPUID_LEAF)
+        self.recent.then_some(arch_lbr::CPUID_LEAF)
     }
 
     pub(super) fn perf_capabilities(self) -> u64 {
@@ -80,8 +125,8 @@ impl Shape {
         const FULL_WIDTH_WRITES: u64 = 1 << 13;
         const METRICS_AVAILABLE: u64 = 1 << 15;
         const PEBS: u64 = 1 << 6 | 1 << 7 | pebs::FORMAT << 8 | 1 << 14;
-        let metrics = if self.metrics { METRICS_AVAILABLE } else { 0 };
-        let records = if self.golden_cove { arch_lbr::FORMAT | PEBS } else { lbr::FORMAT };
+        let metrics = if self.announced().metrics { METRICS_AVAILABLE } else { 0 };
+        let records = if self.recent { arch_lbr::FORMAT | PEBS } else { lbr::FORMAT };
         records | SMM_FREEZE | FULL_WIDTH_WRITES | metrics
     }
 
@@ -100,13 +145,13 @@ impl Shape {
 
     /// The bits that `IA32_PERFEVTSELx` accepts.
     pub(super) fn selector_bits(self) -> u64 {
-        u64::from(u32::MAX) | u64::from(self.golden_cove) << 34
+        u64::from(u32::MAX) | u64::from(self.recent) << 34
     }
 
     /// The bits that `IA32_FIXED_CTR_CTRL` accepts.
     pub(super) fn fixed_ctrl_bits(self) -> u64 {
-        let adaptive = if self.golden_cove { 0x1111 << 32 } else { 0 };
-        ((1 << (4 * self.fixed)) - 1) | adaptive
+        let fields = (1 << (4 * self.fixed)) - 1;
+        fields | if self.recent { (fields & 0x1111) << 32 } else { 0 }
     }
 }
 
@@ -118,7 +163,10 @@ impl FromStr for Shape {
             "skylake" => Ok(Self::SKYLAKE),
             "icelake" => Ok(Self::ICELAKE),
             "sapphire" => Ok(Self::SAPPHIRE),
-            _ => Err(format!("{name:?} is not a PMU shape: use skylake, icelake or sapphire")),
+            "alderlake" => Ok(Self::ALDER_LAKE),
+            _ => Err(format!(
+                "{name:?} is not a PMU shape: use skylake, icelake, sapphire or alderlake"
+            )),
         }
     }
 }

@@ -102,7 +102,7 @@ fn icelake_has_more_counters_and_metrics() {
     pmu.write(GlobalCtrl, 1 << 7 | 1 << 35 | 1 << 48).unwrap();
     pmu.tick(&user_branch());
     assert_eq!(pmu.rdpmc(0x4000_0003), Ok(4));
-    assert_eq!(pmu.rdpmc(0x2000_0000), Ok(0));
+    assert_eq!(pmu.rdpmc(0x2000_0000), Ok(0xff), "every slot retired");
     assert_eq!(pmu.read(GlobalInUse), Ok(1 << 35));
     assert_eq!(Shape::ICELAKE.cpuid_leaf(), [0x0830_0805, 0, 0xf, 0x8604]);
     assert_eq!(Shape::SKYLAKE.cpuid_leaf(), [0x0730_0404, 0, 0, 0x0603]);

@@ -51,6 +51,7 @@
 #define vpmu_wrmsr_untraced(msr, value)	native_wrmsrl(msr, value)
 #define vpmu_rdpmc(counter)		native_read_pmc(counter)
 #define vpmu_guest_has(vcpu, feature)	guest_cpuid_has(vcpu, feature)
+#define vpmu_grant(vcpu, feature)	((void)(vcpu), (void)(feature))
 #define vpmu_vmx_exit_reason(vcpu)	(to_vmx(vcpu)->exit_reason)
 #define vpmu_set_fixed_ctrl(pmu, value)	((pmu)->fixed_ctr_ctrl = (value))
 
@@ -70,10 +71,14 @@ static inline void vpmu_hrtimer_setup(struct hrtimer *timer,
 
 #elif LINUX_VERSION_MAJOR == 7 && LINUX_VERSION_PATCHLEVEL <= 3
 
+#include <asm/cpuid/api.h>
+
 #define vpmu_rdmsr_untraced(msr)	native_rdmsrq(msr)
 #define vpmu_wrmsr_untraced(msr, value)	native_wrmsrq(msr, value)
 #define vpmu_rdpmc(counter)		native_read_pmc(counter)
 #define vpmu_guest_has(vcpu, feature)	guest_cpu_cap_has(vcpu, feature)
+/* What KVM does not offer, the guest's CPUID alone cannot give. */
+#define vpmu_grant(vcpu, feature)	guest_cpu_cap_set(vcpu, feature)
 #define vpmu_vmx_exit_reason(vcpu)	vmx_get_exit_reason(vcpu)
 
 /* KVM finds what a write changes by comparing it with the second copy. */

@@ -10,6 +10,7 @@
 #ifndef _UAPI_KVM_VPMU_H
 #define _UAPI_KVM_VPMU_H
 
+#include <linux/const.h>
 #include <linux/kvm.h>
 #include <linux/types.h>
 
@@ -71,19 +72,34 @@
  * shim adds them to what the guest reads in IA32_PERF_CAPABILITIES, and serves
  * their MSRs to the guest and to user space.  Under emulation they stand still.
  */
-#define KVM_VPMU_FEATURE_ARCH_LBR	(1 << 0)
+#define KVM_VPMU_FEATURE_ARCH_LBR	_BITUL(0)
 /* Fixed counter 3 and PERF_METRICS. */
-#define KVM_VPMU_FEATURE_TOPDOWN	(1 << 1)
+#define KVM_VPMU_FEATURE_TOPDOWN	_BITUL(1)
 /* The offcore and frontend registers. */
-#define KVM_VPMU_FEATURE_EXTRA_REGS	(1 << 2)
+#define KVM_VPMU_FEATURE_EXTRA_REGS	_BITUL(2)
 /* With adaptive records and load latency.  Domain scope cannot have it. */
-#define KVM_VPMU_FEATURE_PEBS		(1 << 3)
+#define KVM_VPMU_FEATURE_PEBS		_BITUL(3)
 
 #define KVM_VPMU_OWNER_NONE		0
 #define KVM_VPMU_OWNER_HOST		1
 #define KVM_VPMU_OWNER_GUESTS		2
 /* Perf lends each CPU's PMU to whichever guest runs there. */
 #define KVM_VPMU_OWNER_SHARED		3
+
+/* As in CPUID leaf 0x1A. */
+#define KVM_VPMU_CORE_EFFICIENT		0x20
+#define KVM_VPMU_CORE_PERFORMANCE	0x40
+#define KVM_VPMU_NR_CORE_TYPES		2
+
+/* The PMU of one kind of core.  An entry without counters is unused. */
+struct kvm_vpmu_core {
+	/* KVM_VPMU_CORE_* on a hybrid CPU, and zero on any other. */
+	__u32 type;
+	__u32 nr_gp_counters;
+	__u32 nr_fixed_counters;
+	/* The KVM_VPMU_FEATURE_* that it can give. */
+	__u32 features;
+};
 
 struct kvm_vpmu_info {
 	/* In: the caller's size.  Out: how many bytes the kernel filled. */
@@ -96,9 +112,8 @@ struct kvm_vpmu_info {
 	__u32 nr_fixed_counters;
 	/* By mode.  Who owns the PMU at the moment plays no part. */
 	__u32 refusals[KVM_VPMU_NR_MODES];
-	/* The KVM_VPMU_FEATURE_* that this host can give. */
-	__u32 features;
-	/* That of the records, if PEBS is among them. */
+	struct kvm_vpmu_core cores[KVM_VPMU_NR_CORE_TYPES];
+	/* That of the records, if PEBS is among the features. */
 	__u32 pebs_format;
 };
 
@@ -128,6 +143,13 @@ struct kvm_vpmu_policy {
 	__u32 scope;
 	/* KVM_VPMU_FEATURE_*.  They cannot change once there is a vCPU. */
 	__u32 flags;
+	/*
+	 * A hybrid CPU gives a VM the PMU of one kind of core, and no emulation.
+	 * User space must keep the vCPUs there, as they count nothing elsewhere, and
+	 * make up their CPUID leaves 0xA and 0x1A, as KVM offers no PMU.  The type
+	 * cannot change once there is a vCPU.
+	 */
+	__u32 core_type;
 };
 
 /*

@@ -109,7 +109,10 @@ static void read_stats(int vcpu)
 static void fuzz_one_vm(void)
 {
 	struct kvm_vpmu_policy good = {
-		sizeof(good), 0, KVM_VPMU_SWITCH_ON_PUT, random() % 3, random() % 2, 0
+		.size = sizeof(good),
+		.switch_point = KVM_VPMU_SWITCH_ON_PUT,
+		.pmi_delivery = random() % 3,
+		.scope = random() % 2,
 	};
 	int vm = ioctl(kvm, KVM_CREATE_VM, 0), vcpu = -1;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use serde::Serialize;
-use vpmu_core::{Cpu, Feature, HostPmu, Mode, Owner, Shim, Upstream};
+use vpmu_core::{CoreKind, Cpu, Feature, HostPmu, Mode, Owner, Shim, Upstream};
 
 use crate::kvm::open_kvm;
 use crate::qemu::Qemu;
@@ -19,6 +19,7 @@ const MAX_PROCESSES: usize = 20;
 pub struct Diagnosis {
     format_version: u32,
     cpu: Cpu,
+    core_kinds: Vec<CoreKind>,
     kvm: Availability,
     qemu: Translator,
     shim: Option<Shim>,
@@ -79,6 +80,9 @@ impl Diagnosis {
     /// Examines the host, and changes nothing.
     pub fn of_this_host() -> Self {
         let host: Result<HostPmu> = open_kvm().and_then(|kvm| Ok(HostPmu::probe(&kvm)?));
+        let core_kinds = CoreKind::all_of(&Cpu::probe());
+        let fastest = core_kinds.first().and_then(|kind| (0..).find(|&cpu| kind.contains(cpu)));
+        let host = host.map(|host| host.on_cpus(fastest.as_slice()));
         let qemu = Qemu::find();
         let of_qemu = qemu.as_ref().map_or_else(Availability::after, |_| Availability::YES);
         let availability = |mode| match &host {
@@ -104,7 +108,8 @@ impl Diagnosis {
         };
         Self {
             format_version: FORMAT_VERSION,
-            cpu: Cpu::probe(),
+            cpu: host.as_ref().map_or_else(|_| Cpu::probe(), |host| host.cpu.clone()),
+            core_kinds,
             kvm: host.as_ref().map_or_else(Availability::after, |_| Availability::YES),
             modes: Mode::ALL
                 .iter()
@@ -176,6 +181,15 @@ impl fmt::Display for Diagnosis {
         let Cpu { model, hybrid, perfmon_version, general_counters, fixed_counters, .. } =
             &self.cpu;
         writeln!(out, "CPU         {model}{}", if *hybrid { " (hybrid)" } else { "" })?;
+        if let Some(fastest) = self.core_kinds.first() {
+            let kinds = self.core_kinds.iter().map(|kind| format!("{} {}", kind.name, kind.cpus));
+            writeln!(out, "Cores       {}", Vec::from_iter(kinds).join(", "))?;
+            writeln!(
+                out,
+                "{:14}passthrough needs vCPUs pinned to one kind; what follows is for the {} cores",
+                "", fastest.name
+            )?;
+        }
         match perfmon_version {
             0 => writeln!(out, "Perfmon     none of Intel's architecture")?,
             version => writeln!(

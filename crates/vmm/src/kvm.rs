@@ -12,13 +12,14 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{FileOffset, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_error::{Context, Remedy, Result};
 use vmm_sys_util::eventfd::EventFd;
-use vpmu_core::{Cr3Tracer, HostPmu, Plan, VmPmu};
+use vpmu_core::{CoreKind, Cr3Tracer, HostPmu, Mode, Plan, Refusal, VmPmu};
 use x86::msr::{IA32_MISC_ENABLE, IA32_MTRR_DEF_TYPE};
 
 use crate::boot::entry::MTRRS_ENABLED_AS_WRITE_BACK;
 use crate::boot::layout;
 use crate::config::VmConfig;
 use crate::device_manager::Board;
+use crate::threads;
 use crate::vcpu::Vcpu;
 use crate::xsave::{self, XsaveSize};
 
@@ -49,6 +50,13 @@ pub struct Probe {
     pmu: HostPmu,
 }
 
+fn option_to_pin(config: &VmConfig, kind: &CoreKind) -> String {
+    let CoreKind { name, cpus, .. } = kind;
+    let count = config.cpus.boot_vcpus;
+    let affinity = Vec::from_iter((0..count).map(|vcpu| format!("{vcpu}@[{cpus}]"))).join(",");
+    format!("--pmu-passthrough --cpus 'boot={count},affinity=[{affinity}]', for the {name} cores")
+}
+
 impl Probe {
     pub fn open() -> Result<Self> {
         let kvm = open_kvm()?;
@@ -60,8 +68,14 @@ impl Probe {
 
     pub fn plan(self, config: &VmConfig) -> Result<Host> {
         let Self { kvm, cpuid, pmu } = self;
+        let pmu = pmu.on_cpus(&threads::cpus_of_vcpus(&config.cpus));
+        let plan = config.pmu.plan(&pmu);
+        let needs_pinning = pmu.refusal(Mode::Mediated) == Some(Refusal::HybridCpu);
         Ok(Host {
-            plan: config.pmu.plan(&pmu)?,
+            plan: match pmu.core_kinds.first().filter(|_| needs_pinning) {
+                Some(kind) => plan.map_err(|error| error.try_this(option_to_pin(config, kind)))?,
+                None => plan?,
+            },
             cr3_tracer: Cr3Tracer::probe(&kvm),
             kvm,
             cpuid,

@@ -6,11 +6,12 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use devices::{ExitEvent, ExitReason};
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, gettid};
 use vmm_error::{Context, Error, Remedy, Result};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, SignalHandler, register_signal_handler};
 
+use crate::config::CpusConfig;
 use crate::seccomp::Filter;
 
 /// A kick repeats at this interval, as a signal just before a blocking call does not interrupt the call.
@@ -61,4 +62,15 @@ pub fn pin_vcpu(thread: Pid, host_cpus: &[usize]) -> Result<()> {
         .map_err(std::io::Error::from)
         .cannot(format_args!("pin a vCPU to the host's CPUs {host_cpus:?}"))
         .or_try("an affinity with CPUs that `taskset -pc $$` lists")
+}
+
+/// The host CPUs that any vCPU may run on. One without an affinity has that of the calling thread.
+pub fn cpus_of_vcpus(cpus: &CpusConfig) -> Vec<usize> {
+    let mut all = Vec::from_iter(cpus.affinity.iter().flat_map(|it| &it.host_cpus).copied());
+    if (0..cpus.boot_vcpus).any(|vcpu| cpus.affinity.iter().all(|it| it.vcpu != vcpu)) {
+        let inherited = sched_getaffinity(Pid::from_raw(0));
+        let may_use = |&cpu: &usize| inherited.and_then(|set| set.is_set(cpu)) != Ok(false);
+        all.extend((0..CpuSet::count()).filter(may_use));
+    }
+    all
 }

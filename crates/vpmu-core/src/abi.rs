@@ -74,6 +74,9 @@ header_constants! {
     KVM_VPMU_FEATURE_TOPDOWN = 2;
     KVM_VPMU_FEATURE_EXTRA_REGS = 4;
     KVM_VPMU_FEATURE_PEBS = 8;
+    KVM_VPMU_CORE_EFFICIENT = 0x20;
+    KVM_VPMU_CORE_PERFORMANCE = 0x40;
+    KVM_VPMU_NR_CORE_TYPES = 2;
     KVM_VPMU_OWNER_HOST = 1;
     KVM_VPMU_OWNER_GUESTS = 2;
     KVM_VPMU_OWNER_SHARED = 3;
@@ -87,6 +90,16 @@ header_constants! {
     KVM_VPMU_SCOPE_DOMAIN = 1;
 }
 
+/// `struct kvm_vpmu_core`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Core {
+    pub core_type: u32,
+    pub nr_gp_counters: u32,
+    pub nr_fixed_counters: u32,
+    pub features: u32,
+}
+
 /// `struct kvm_vpmu_info`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -98,15 +111,9 @@ pub struct Info {
     nr_gp_counters: u32,
     nr_fixed_counters: u32,
     pub refusals: [u32; KVM_VPMU_NR_MODES as usize],
-    features: u32,
+    /// An older shim leaves them without counters.
+    pub cores: [Core; KVM_VPMU_NR_CORE_TYPES as usize],
     pub pebs_format: u32,
-}
-
-impl Info {
-    /// `None` if the shim is older than they are.
-    pub fn features(&self) -> Option<ShimFeatures> {
-        (self.size == size_field::<Self>()).then_some(ShimFeatures(self.features))
-    }
 }
 
 /// `struct kvm_vpmu_policy`.
@@ -118,6 +125,7 @@ struct Policy {
     pmi_delivery: u32,
     scope: u32,
     flags: u32,
+    core_type: u32,
 }
 
 fn size_field<T>() -> u32 {
@@ -179,6 +187,7 @@ pub fn enable(
     mode: Mode,
     scope: Scope,
     features: ShimFeatures,
+    core_type: u32,
 ) -> io::Result<u32> {
     let (switch_point, pmi_delivery) = match mode {
         Mode::Off | Mode::Emulated | Mode::Software => {
@@ -199,6 +208,7 @@ pub fn enable(
             Scope::Domain => KVM_VPMU_SCOPE_DOMAIN,
         },
         flags: features.0,
+        core_type,
     };
     let address = (&raw mut policy).expose_provenance() as u64;
     let request =
@@ -365,7 +375,7 @@ mod tests {
             nr_gp_counters,
             nr_fixed_counters,
             refusals,
-            features,
+            cores,
             pebs_format
         ));
         claims.extend(fields!(
@@ -376,8 +386,10 @@ mod tests {
             switch_point,
             pmi_delivery,
             scope,
-            flags
+            flags,
+            core_type
         ));
+        claims.extend(fields!(Core, "kvm_vpmu_core", nr_gp_counters, nr_fixed_counters, features));
 
         let mut source = String::from("#include \"kvm_vpmu.h\"\n");
         for (expression, value) in claims {

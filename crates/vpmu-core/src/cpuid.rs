@@ -1,5 +1,6 @@
 //! Every change that a mode makes to the guest's CPUID. A mode only hides, and a feature only shows.
 
+use crate::abi::{self, Core};
 use crate::feature::ShimFeatures;
 use crate::{Feature, Mode, Provider};
 
@@ -61,6 +62,46 @@ pub fn adjust(
         for (register, bits) in registers.iter_mut().zip(hidden.bits) {
             *register &= !bits;
         }
+    }
+    registers
+}
+
+/// The model that has only the efficient cores of this one.
+fn signature_of_atom(signature: u32) -> u32 {
+    const ALDER_LAKE_N: u32 = 0xb_06e0;
+    const SIERRA_FOREST: u32 = 0xa_06f0;
+    let model = signature >> 12 & 0xf0 | signature >> 4 & 0xf;
+    let has_gracemont = matches!(model, 0x97 | 0x9a | 0xb7 | 0xba | 0xbe | 0xbf);
+    if has_gracemont { ALDER_LAKE_N } else { SIERRA_FOREST }
+}
+
+/// Shows the PMU of one kind of core of a hybrid CPU, of which KVM shows nothing. `perfmon_leaf` is
+/// the host's.
+///
+/// On a hybrid CPU, Linux gives each event that names no PMU to the performance cores. So the others
+/// are shown as a CPU that has only their kind.
+pub fn show_core(
+    core: Core,
+    perfmon_leaf: [u32; 4],
+    leaf: u32,
+    mut registers: [u32; 4],
+) -> [u32; 4] {
+    let is_efficient = core.core_type == abi::KVM_VPMU_CORE_EFFICIENT;
+    match leaf {
+        1 => {
+            registers[ECX] |= 1 << 15;
+            if is_efficient {
+                registers[EAX] = signature_of_atom(registers[EAX]);
+            }
+        }
+        // Without this bit, Linux does not look at the type.
+        7 if !is_efficient => registers[EDX] |= 1 << 15,
+        0xa => {
+            let [eax, ebx, _, edx] = perfmon_leaf;
+            registers = [eax & !0xffff | core.nr_gp_counters << 8 | 2, ebx, 0, edx & !0x1f | 3];
+        }
+        0x1a => registers = [core.core_type << 24, 0, 0, 0],
+        _ => {}
     }
     registers
 }
@@ -139,6 +180,14 @@ mod tests {
         ] {
             assert_eq!(show(features, granite_rapids, leaf, of_kvm), expected);
             assert_eq!(show(features, granite_rapids, leaf, expected), expected);
+        }
+    }
+
+    #[test]
+    fn efficient_cores_are_shown_as_the_model_that_has_only_them() {
+        let (raptor_lake, meteor_lake) = (0xb_0671, 0xa_06a4);
+        for (host, atom) in [(raptor_lake, 0xb_06e0), (meteor_lake, 0xa_06f0)] {
+            assert_eq!([host, atom].map(signature_of_atom), [atom; 2]);
         }
     }
 

@@ -9,7 +9,7 @@ use x86::cpuid::{CpuId, cpuid};
 use x86::msr::IA32_PERF_CAPABILITIES;
 
 use crate::feature::ShimFeatures;
-use crate::{Error, Feature, Mode, Provider, Refusal, Upstream, abi, upstream};
+use crate::{CoreKind, Error, Feature, Mode, Provider, Refusal, Upstream, abi, upstream};
 
 pub(crate) const LBR_FORMAT: u64 = 0x3f;
 
@@ -116,8 +116,14 @@ pub struct HostPmu {
     pub owner: Owner,
     /// The field of `IA32_PERF_CAPABILITIES`, as KVM would show it.
     pub(crate) lbr_format: u64,
-    /// What the shim can add to the counters, unless it is absent or too old to say.
-    pub(crate) features: Option<ShimFeatures>,
+    /// The kinds of core, if the CPU is hybrid.
+    pub core_kinds: Vec<CoreKind>,
+    /// The type of the kind that the vCPUs stay on, or zero.
+    pub(crate) core_type: u32,
+    /// What the shim says of each kind. One that is absent or too old says nothing.
+    pub(crate) cores: Vec<abi::Core>,
+    /// CPUID leaf 0xA, which KVM does not pass on from a hybrid CPU.
+    pub(crate) perfmon_leaf: [u32; 4],
     /// The format of the shim's PEBS records.
     pub(crate) pebs_format: u32,
     /// CPUID leaf 0x1C, if the shim has architectural LBR.
@@ -177,12 +183,19 @@ impl HostPmu {
         let perf_capabilities = abi::read_msr(kvm, IA32_PERF_CAPABILITIES).ok().flatten();
         let can_disable_pmu = extension(KVM_CAP_PMU_CAPABILITY)? != 0;
         let supported = || abi::supported_cpuid(kvm).map_err(Error::during("read KVM's CPUID"));
-        let features = info.and_then(|info| info.features());
-        let lbr_leaf = features.filter(|it| it.has(Feature::Lbr)).map(|_| cpuid!(0x1c, 0));
+        let cores = info.iter().flat_map(|info| info.cores).filter(|core| core.nr_gp_counters > 0);
+        let cores = Vec::from_iter(cores);
+        let has_lbr = cores.iter().any(|core| ShimFeatures(core.features).has(Feature::Lbr));
+        let leaf = |number: u32, exists: bool| {
+            exists.then(|| cpuid!(number, 0)).map_or([0; 4], |it| [it.eax, it.ebx, it.ecx, it.edx])
+        };
         Ok(Self {
-            features,
+            core_kinds: CoreKind::all_of(&cpu),
+            core_type: 0,
+            cores,
+            perfmon_leaf: leaf(0xa, cpu.hybrid),
             pebs_format: info.map_or(0, |info| info.pebs_format),
-            lbr_leaf: lbr_leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]),
+            lbr_leaf: leaf(0x1c, has_lbr),
             unfit_for_upstream: upstream::refusal_of_cpu(&cpu),
             beyond_upstream: upstream::refusal_of_more(),
             upstream_spoils_a_counter: upstream::spoils_a_counter(),
@@ -196,6 +209,39 @@ impl HostPmu {
         })
     }
 
+    /// The host as it is for a VM whose vCPUs the caller keeps on these CPUs. A hybrid CPU gives
+    /// passthrough only if they are of one kind, and on any other CPU this changes nothing.
+    #[must_use]
+    pub fn on_cpus(mut self, cpus: &[usize]) -> Self {
+        let has_all = |kind: &&CoreKind| cpus.iter().all(|&cpu| kind.contains(cpu));
+        self.core_type = self.core_kinds.iter().find(has_all).map_or(0, |kind| kind.core_type);
+        if let Some(core) = self.core().filter(|_| self.cpu.hybrid) {
+            self.cpu.general_counters = core.nr_gp_counters.try_into().unwrap_or(u8::MAX);
+            self.cpu.fixed_counters = core.nr_fixed_counters.try_into().unwrap_or(u8::MAX);
+        }
+        self
+    }
+
+    /// What the shim says of the cores that the vCPUs run on.
+    pub(crate) fn core(&self) -> Option<abi::Core> {
+        self.cores.iter().copied().find(|core| core.core_type == self.core_type)
+    }
+
+    /// Why a hybrid CPU gives no passthrough at all. KVM itself has no PMU there.
+    pub(crate) fn refusal_of_hybrid(&self) -> Option<Refusal> {
+        let version = self.cpu.perfmon_version;
+        let for_any_mode =
+            self.shim.as_ref().map(|shim| shim.refusals[abi::mode_index(Mode::Mediated)]);
+        match for_any_mode {
+            _ if !self.cpu.hybrid => None,
+            _ if version != 5 => Some(Refusal::PerfmonVersion(version)),
+            None => Some(Refusal::NoShim),
+            Some(abi::KVM_VPMU_REFUSED_NO_PMU) => Some(Refusal::NoPmu),
+            Some(_) if self.cores.is_empty() => Some(Refusal::OldShim),
+            Some(_) => self.core().is_none().then_some(Refusal::HybridCpu),
+        }
+    }
+
     /// Who would give a guest the real counters in this mode, if the host can give the mode.
     pub fn provider(&self, mode: Mode) -> Option<Provider> {
         let provider = if self.relies_on_upstream() { Provider::Upstream } else { Provider::Shim };
@@ -203,7 +249,7 @@ impl HostPmu {
     }
 
     pub(crate) fn relies_on_upstream(&self) -> bool {
-        self.shim.is_none() && self.upstream != Upstream::Absent
+        self.shim.is_none() && self.upstream != Upstream::Absent && !self.cpu.hybrid
     }
 
     /// Whether KVM can give guests this CPU's last branch records.
@@ -213,11 +259,11 @@ impl HostPmu {
 
     /// Why no guest of this host can have a feature, or `None` if one with passthrough can.
     pub fn refusal_of_feature(&self, feature: Feature) -> Option<Refusal> {
-        Some(match self.features {
+        Some(match self.core().map(|core| ShimFeatures(core.features)) {
             Some(features) if features.has(feature) => return None,
             _ if feature == Feature::Lbr && self.lbr_format != 0 => return None,
             _ if self.cpu.vendor != Vendor::Intel => Refusal::NotIntel,
-            _ if self.cpu.hybrid => Refusal::HybridCpu,
+            _ if self.cpu.hybrid => self.refusal_of_hybrid().unwrap_or(Refusal::CpuLacks(feature)),
             _ if !self.kvm_has_pmu => Refusal::NoPmu,
             None if self.shim.is_some() && self.cpu.perfmon_version == 5 => Refusal::OldShim,
             _ if feature == Feature::Lbr => Refusal::NoLbr,

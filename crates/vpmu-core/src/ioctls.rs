@@ -7,8 +7,8 @@ use crate::abi::numbers::*;
 #[non_exhaustive]
 pub enum Thread {
     /// The one that probes the host and creates the VM and its vCPUs. It also opens and reads
-    /// `/proc/sys/kernel/nmi_watchdog` and a parameter in `/sys/module`, and calls `pread64` and,
-    /// on a CPU with AMX, `arch_prctl`.
+    /// `/proc/sys/kernel/nmi_watchdog`, a parameter in `/sys/module` and, on a hybrid CPU, two lists in
+    /// `/sys/devices`. It calls `pread64` and, on a CPU with AMX, `arch_prctl`.
     Setup,
     /// One that calls [`VmPmu`](crate::VmPmu) while the VM runs. Statistics take only `pread64`.
     Control,

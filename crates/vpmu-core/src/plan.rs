@@ -102,7 +102,8 @@ impl HostPmu {
         match mode {
             Mode::Off => None,
             Mode::Software => Some(Refusal::NeedsTranslator),
-            _ if self.cpu.hybrid => Some(Refusal::HybridCpu),
+            Mode::Emulated if self.cpu.hybrid => Some(Refusal::HybridCpu),
+            _ if self.cpu.hybrid => self.refusal_of_hybrid().or_else(|| self.refusal_by_shim(mode)),
             Mode::Emulated if !self.kvm_has_pmu => Some(Refusal::NoPmu),
             Mode::Emulated if self.upstream == Upstream::On => {
                 Some(Refusal::UpstreamIsOn(self.cpu.vendor))
@@ -129,7 +130,7 @@ impl HostPmu {
         let version = self.cpu.perfmon_version;
         match &self.shim {
             _ if self.cpu.vendor != Vendor::Intel => Some(Refusal::NotIntel),
-            _ if !self.kvm_has_pmu => Some(Refusal::NoPmu),
+            _ if !self.kvm_has_pmu && !self.cpu.hybrid => Some(Refusal::NoPmu),
             None if !(4..=5).contains(&version) => Some(Refusal::PerfmonVersion(version)),
             None => Some(Refusal::NoShim),
             Some(shim) => abi::decode_refusal(shim.refusals[abi::mode_index(mode)], version).or(
@@ -203,7 +204,7 @@ impl HostPmu {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Cpu, Shim};
+    use crate::{CoreKind, Cpu, Shim};
 
     fn skylake() -> HostPmu {
         let model = "test".into();
@@ -220,7 +221,10 @@ mod tests {
             shim: Some(Shim { abi_version: 1, vms: 0, refusals: [abi::KVM_VPMU_ACCEPTED; 8] }),
             owner: Owner::Nobody,
             lbr_format: 5,
-            features: Some(ShimFeatures::default()),
+            core_kinds: Vec::new(),
+            core_type: 0,
+            cores: vec![abi::Core::default()],
+            perfmon_leaf: [0; 4],
             pebs_format: 0,
             lbr_leaf: [0; 4],
             can_disable_pmu: true,
@@ -280,7 +284,10 @@ mod tests {
         for (host, expected) in [
             (without_shim(|_| ()), Refusal::NoShim),
             (without_shim(|cpu| cpu.vendor = Vendor::Amd), Refusal::NotIntel),
-            (without_shim(|cpu| cpu.hybrid = true), Refusal::HybridCpu),
+            (alder_lake(), Refusal::HybridCpu),
+            (alder_lake().on_cpus(&[3, 4]), Refusal::HybridCpu),
+            (HostPmu { shim: None, upstream: Upstream::Off, ..alder_lake() }, Refusal::NoShim),
+            (HostPmu { cores: Vec::new(), ..alder_lake() }.on_cpus(&[4]), Refusal::OldShim),
             (without_shim(|cpu| cpu.perfmon_version = 3), Refusal::PerfmonVersion(3)),
             (without_shim(|cpu| cpu.perfmon_version = 6), Refusal::PerfmonVersion(6)),
             (changed(|host| host.kvm_has_pmu = false), Refusal::NoPmu),
@@ -298,7 +305,8 @@ mod tests {
             (skylake(), Mode::Direct),
             (capped_at_deferred(), Mode::Deferred),
             (without_shim(|_| ()), Mode::Emulated),
-            (without_shim(|cpu| cpu.hybrid = true), Mode::Off),
+            (alder_lake(), Mode::Off),
+            (alder_lake().on_cpus(&[4, 5]), Mode::Direct),
         ] {
             let plan = host.plan(Request::Auto).unwrap();
             assert_eq!(plan.mode(), expected);
@@ -322,16 +330,29 @@ mod tests {
         assert_eq!(in_domain(Mode::Mediated), Some(Refusal::DomainScope));
     }
 
+    fn alder_lake() -> HostPmu {
+        let kinds = [("performance", "0-3", 0x40, 8), ("efficient", "4-7", 0x20, 6)];
+        let mut host = HostPmu { kvm_has_pmu: false, ..sapphire_rapids() };
+        host.cpu.hybrid = true;
+        (host.core_kinds, host.cores) = (kinds.into_iter())
+            .map(|(name, cpus, core_type, nr_gp_counters)| {
+                let core = abi::Core { core_type, nr_gp_counters, ..Default::default() };
+                (CoreKind { name, cpus: cpus.into(), core_type }, core)
+            })
+            .unzip();
+        host
+    }
+
     fn sapphire_rapids() -> HostPmu {
         changed(|host| {
             (host.cpu.perfmon_version, host.lbr_format) = (5, 0);
-            host.features = Some(ShimFeatures(0xf));
+            host.cores[0].features = 0xf;
         })
     }
 
     #[test]
     fn feature_that_is_asked_for_is_given_or_refused_with_the_deepest_cause() {
-        let old_shim = HostPmu { features: None, ..sapphire_rapids() };
+        let old_shim = HostPmu { cores: Vec::new(), ..sapphire_rapids() };
         let no_shim = HostPmu { shim: None, ..old_shim.clone() };
         for (host, mode, expected) in [
             (sapphire_rapids(), Mode::Mediated, None),

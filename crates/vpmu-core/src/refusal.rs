@@ -10,8 +10,10 @@ pub enum Refusal {
     /// The CPU is AMD's, or another vendor's.
     #[error("it needs an Intel CPU, and this is not one")]
     NotIntel,
-    /// The CPU has cores of two kinds.
-    #[error("this is a hybrid CPU, whose cores have different PMUs")]
+    /// The CPU has cores of two kinds. See [`HostPmu::on_cpus`](crate::HostPmu::on_cpus).
+    #[error(
+        "this is a hybrid CPU, where a PMU needs passthrough and vCPUs that are pinned to one kind of core"
+    )]
     HybridCpu,
     /// The CPU has no PMU, or KVM was told not to use it.
     #[error("KVM has no PMU to give on this host")]
@@ -103,7 +105,7 @@ pub enum Refusal {
     /// Only the shim gives the feature, and only with the real counters.
     #[error("it needs passthrough")]
     NeedsPassthrough,
-    /// The shim is of a release that gives only the counters and a model's own LBR.
+    /// The shim is of a release that gives only the counters and a model's own LBR, and on no hybrid CPU.
     #[error("the shim that is loaded is too old for it")]
     OldShim,
     /// The counters would run in the host, where no record may be written.
@@ -115,11 +117,13 @@ fn requirement(feature: Feature) -> &'static str {
     match feature {
         Feature::Lbr => "this CPU has no LBR that a guest can have",
         Feature::Pebs => {
-            "it needs EPT, and a CPU whose PEBS is safe under that: an Ice Lake server or later"
+            "it needs EPT, and a CPU whose PEBS is safe under that: an Ice Lake server or later, and not a hybrid one"
         }
-        Feature::TopDown => "it needs PERF_METRICS, which came with Ice Lake",
+        Feature::TopDown => {
+            "it needs PERF_METRICS, which came with Ice Lake and which Atom cores lack"
+        }
         Feature::Offcore => {
-            "the shim knows those registers from Ice Lake on, and not on Atom cores"
+            "the shim knows those registers from Ice Lake on, but not on Atom cores or Meteor Lake"
         }
     }
 }
@@ -137,7 +141,7 @@ impl Refusal {
                 "--pmu mode=auto, for the best that this host has".into()
             }
             Self::HybridCpu => {
-                "turn the efficient cores off in the firmware, or --pmu mode=off".into()
+                "--pmu-passthrough, with --cpus affinity= on CPUs of one kind, as `vmm-passthrough doctor` lists them".into()
             }
             Self::NoPmu => {
                 "load kvm with enable_pmu=1 on a host that has a PMU, or --pmu mode=off".into()

@@ -73,7 +73,7 @@ pub struct Switches {
     pub loads: u64,
     /// Out of it.
     pub saves: u64,
-    /// Loads that did not happen because the host was tracing, so that the guest counted nothing.
+    /// Loads that did not happen because the host was tracing or the vCPU was on another kind of core, so that the guest counted nothing.
     pub refused: u64,
 }
 
@@ -146,7 +146,7 @@ impl Statistics {
         let demoted =
             |conduct| format!("a vCPU {conduct}, and was demoted from direct to deferred");
         if self.pmu_switches.refused > 0 {
-            Some("the guest's counts are too low: it cannot have the PMU while the host traces with PT or BTS".into())
+            Some("the guest's counts are too low: it cannot have the PMU while the host traces with PT or BTS, or on another kind of core than it began on".into())
         } else if self.demotions.blocking > 0 {
             Some(demoted("kept NMIs blocked"))
         } else if self.demotions.flooding > 0 {

@@ -97,7 +97,7 @@ impl VmPmu {
             Some(Refusal::FixedByCpuid)
         } else if !matches!(mode, Mode::Off | Mode::Software) && self.host.shim.is_some() {
             // Emulation is asked for too, or the host's default mode would apply.
-            let answer = abi::enable(vm, mode, self.scope, self.features)
+            let answer = abi::enable(vm, mode, self.scope, self.features, self.host.core_type)
                 .map_err(Error::during("set the PMU's mode"))?;
             abi::decode_refusal(answer, self.host.cpu.perfmon_version)
         } else {
@@ -121,8 +121,14 @@ impl VmPmu {
     /// guest must see.
     pub fn adjust_cpuid(&self, leaf: u32, subleaf: u32, registers: [u32; 4]) -> [u32; 4] {
         let registers = cpuid::adjust(self.mode, self.provider(), leaf, subleaf, registers);
-        let features = if subleaf == 0 { self.features } else { ShimFeatures::default() };
-        cpuid::show(features, self.host.lbr_leaf, leaf, registers)
+        if subleaf != 0 {
+            return registers;
+        }
+        let core = self.host.core().filter(|_| self.host.cpu.hybrid && self.mode.is_passthrough());
+        let registers = core.map_or(registers, |core| {
+            cpuid::show_core(core, self.host.perfmon_leaf, leaf, registers)
+        });
+        cpuid::show(self.features, self.host.lbr_leaf, leaf, registers)
     }
 
     /// The guest gets the counters that both its CPUID and the host have.

@@ -40,6 +40,7 @@ pub fn run(filter: &str, out: &mut impl Write) -> io::Result<Tally> {
             // On a thread of its own, since it may change the thread's affinity and priority.
             let outcome = thread::spawn(move || {
                 let mut findings = Findings::default();
+                scheduling::stay_on_usable_cpus()?;
                 check(mode, &mut findings).map(|()| findings)
             });
             let (verdict, details) = report::judge(

@@ -6,20 +6,37 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, getpid};
+use vpmu_core::{CoreKind, Cpu};
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 const PREEMPTION_INTERVAL: Duration = Duration::from_micros(70);
 
-/// The CPUs that the process may use, from the last: CPU 0 may not allow direct delivery.
+/// The CPUs that the process may use, from the last: CPU 0 may not allow direct delivery. On a
+/// hybrid CPU, only those of the fastest kind among them.
 pub fn usable_cpus() -> Result<Vec<usize>> {
     let set = sched_getaffinity(getpid())?;
-    Ok((0..CpuSet::count()).rev().filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
+    let mut cpus =
+        Vec::from_iter((0..CpuSet::count()).rev().filter(|&cpu| set.is_set(cpu) == Ok(true)));
+    let kinds = CoreKind::all_of(&Cpu::probe());
+    if let Some(kind) = kinds.iter().find(|kind| cpus.iter().any(|&cpu| kind.contains(cpu))) {
+        cpus.retain(|&cpu| kind.contains(cpu));
+    }
+    Ok(cpus)
+}
+
+fn pin_to_all(thread: Pid, cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
+    sched_setaffinity(thread, &set).context("pinning a thread")
 }
 
 pub fn pin(thread: Pid, cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(cpu)?;
-    sched_setaffinity(thread, &set).context("pinning a thread")
+    pin_to_all(thread, &[cpu])
+}
+
+/// Keeps this thread, and those that it starts from now on, on the usable CPUs.
+pub fn stay_on_usable_cpus() -> Result<()> {
+    pin_to_all(THIS_THREAD, &usable_cpus()?)
 }
 
 /// Pins this thread, and those that it starts from now on.

@@ -67,6 +67,7 @@ struct vpmu_stats {
 struct vpmu_vm {
 	u8 mode;
 	u8 features;
+	u8 core_type;
 	bool domain_scope;
 	/* User space chose the mode, as opposed to the host's default. */
 	bool asked;
@@ -128,6 +129,9 @@ struct vpmu_vcpu {
 	bool pmi_in_service;
 	/* VPMU_ENTRY_LINT1_UNMASKED, if that held on the CPU of the last load. */
 	u8 lint1_fact;
+
+	/* The hardware of the cores that the vCPU may count on. */
+	struct kvm_vpmu_core core;
 
 	struct irq_work kick;
 	struct vpmu_nmi_history nmi_history;
@@ -210,20 +214,22 @@ struct vpmu_vendor {
 	/* NULL if the vendor has none.  Their filter holds even without passthrough. */
 	const struct vpmu_params *params;
 
-	/* The PMU as it is, before KVM cuts it down to what it can emulate. */
-	u32 version;
-	u32 nr_gp;
-	u32 nr_fixed;
+	/* The PMU as it is, before KVM cuts it down.  On a hybrid CPU, what all cores have. */
+	struct x86_pmu_capability pmu;
 	u32 eventsel_base;
 
 	/* As in struct kvm_vpmu_info. */
-	u32 features;
+	struct kvm_vpmu_core cores[KVM_VPMU_NR_CORE_TYPES];
 	u32 pebs_format;
 };
 
 /* vpmu_ops.c: the vendor, which changes only while /dev/kvm does not exist */
 extern struct vpmu_vendor vpmu_vendor;
 void vpmu_set_vendor(const struct vpmu_vendor *vendor);
+void vpmu_note_enable_pmu(void);
+bool vpmu_pmu_is_permitted(void);
+u8 vpmu_this_core_type(void);
+const struct kvm_vpmu_core *vpmu_find_core(u32 type);
 
 #define VPMU_DECLARE_CALL(name)	DECLARE_STATIC_CALL(vpmu_op_##name, *vpmu_vendor.ops.name);
 VPMU_FOR_EACH_OP(VPMU_DECLARE_CALL)

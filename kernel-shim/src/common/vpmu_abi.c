@@ -61,9 +61,7 @@ static u32 refusal_of_mode(u32 mode)
 		return KVM_VPMU_REFUSED_UNKNOWN_MODE;
 	if (mode == KVM_VPMU_MODE_NONE)
 		return KVM_VPMU_ACCEPTED;
-	if (cpu_feature_enabled(X86_FEATURE_HYBRID_CPU))
-		return KVM_VPMU_REFUSED_HYBRID;
-	if (!enable_pmu)
+	if (!vpmu_pmu_is_permitted())
 		return KVM_VPMU_REFUSED_NO_PMU;
 
 	refusal = vpmu_call(refusal_of_mode)(mode);
@@ -82,10 +80,9 @@ static u32 refusal_of_mode(u32 mode)
 int vpmu_query(struct kvm_vpmu_info __user *argp)
 {
 	struct kvm_vpmu_info info = {
-		.perfmon_version = vpmu_vendor.version,
-		.nr_gp_counters = vpmu_vendor.nr_gp,
-		.nr_fixed_counters = vpmu_vendor.nr_fixed,
-		.features = vpmu_vendor.features,
+		.perfmon_version = vpmu_vendor.pmu.version,
+		.nr_gp_counters = vpmu_vendor.pmu.num_counters_gp,
+		.nr_fixed_counters = vpmu_vendor.pmu.num_counters_fixed,
 		.pebs_format = vpmu_vendor.pebs_format,
 	};
 	u32 mode, size;
@@ -98,6 +95,7 @@ int vpmu_query(struct kvm_vpmu_info __user *argp)
 		return -EINVAL;
 
 	info.size = min_t(u32, size, sizeof(info));
+	memcpy(info.cores, vpmu_vendor.cores, sizeof(info.cores));
 	vpmu_describe_owner(&info);
 	for (mode = 0; mode < KVM_VPMU_NR_MODES; mode++)
 		info.refusals[mode] = refusal_of_mode(mode);
@@ -149,7 +147,7 @@ static u32 refusal_of_vm(struct kvm *kvm, u32 mode)
 	if (!mode)
 		return KVM_VPMU_ACCEPTED;
 
-	if (!kvm->arch.enable_pmu)
+	if (!kvm->arch.enable_pmu && !cpu_feature_enabled(X86_FEATURE_HYBRID_CPU))
 		return KVM_VPMU_REFUSED_NO_PMU;
 	if (!irqchip_in_kernel(kvm))
 		return KVM_VPMU_REFUSED_NO_IRQCHIP;
@@ -172,13 +170,41 @@ static u32 refusal_of_scope(struct kvm *kvm, u32 mode, bool domain_scope)
 	return may_use_raw_hardware() ? KVM_VPMU_ACCEPTED : KVM_VPMU_REFUSED_NO_RAWIO;
 }
 
-static u32 refusal_of_features(struct kvm *kvm, u32 features, bool domain_scope)
+/* KVM's emulation would ask perf for events without saying of which kind of core. */
+static u32 refusal_of_core(struct kvm *kvm, u32 mode, u32 type)
 {
-	features &= KNOWN_FEATURES;
-	if (features & ~vpmu_vendor.features)
+	bool needs_type = mode && cpu_feature_enabled(X86_FEATURE_HYBRID_CPU);
+
+	if (needs_type != !!type || (type && !vpmu_find_core(type)->nr_gp_counters))
+		return KVM_VPMU_REFUSED_HYBRID;
+	if (kvm->created_vcpus && type != to_vpmu_vm(kvm)->core_type)
+		return KVM_VPMU_REFUSED_HYBRID;
+	return KVM_VPMU_ACCEPTED;
+}
+
+/*
+ * On a hybrid CPU KVM has no PMU for any VM, and no limits to hold a guest's
+ * CPUID against.  Only a VM that has a PMU makes it read those.
+ */
+static void give_hybrid_pmu(struct kvm *kvm, u32 type)
+{
+	struct x86_pmu_capability limits = vpmu_vendor.pmu;
+
+	limits.num_counters_gp = KVM_MAX_NR_GP_COUNTERS;
+	limits.num_counters_fixed = KVM_MAX_NR_FIXED_COUNTERS;
+	kvm_pmu_cap = limits;
+	WRITE_ONCE(to_vpmu_vm(kvm)->core_type, type);
+	kvm->arch.enable_pmu = type;
+}
+
+static u32 refusal_of_features(struct kvm *kvm, const struct kvm_vpmu_policy *policy)
+{
+	u32 features = policy->flags & KNOWN_FEATURES;
+
+	if (features & ~vpmu_find_core(policy->core_type)->features)
 		return KVM_VPMU_REFUSED_FEATURE;
 	/* The counters would run in the host, where no record may be written. */
-	if (features & KVM_VPMU_FEATURE_PEBS && domain_scope)
+	if (features & KVM_VPMU_FEATURE_PEBS && policy->scope == KVM_VPMU_SCOPE_DOMAIN)
 		return KVM_VPMU_REFUSED_FEATURE;
 	if (kvm->created_vcpus && features != to_vpmu_vm(kvm)->features)
 		return KVM_VPMU_REFUSED_GUEST_FEATURES;
@@ -231,8 +257,11 @@ int vpmu_enable(struct kvm *kvm, struct kvm_vpmu_policy __user *argp)
 
 	mutex_lock(&kvm->lock);
 	refusal = refusal_of_scope(kvm, mode, domain_scope) ?:
-		  refusal_of_features(kvm, policy.flags, domain_scope) ?: set_vm_mode(kvm, mode);
+		  refusal_of_core(kvm, mode, policy.core_type) ?:
+		  refusal_of_features(kvm, &policy) ?: set_vm_mode(kvm, mode);
 	if (!refusal) {
+		if (cpu_feature_enabled(X86_FEATURE_HYBRID_CPU))
+			give_hybrid_pmu(kvm, policy.core_type);
 		WRITE_ONCE(to_vpmu_vm(kvm)->features, policy.flags);
 		WRITE_ONCE(to_vpmu_vm(kvm)->asked, true);
 		WRITE_ONCE(to_vpmu_vm(kvm)->domain_scope, domain_scope);

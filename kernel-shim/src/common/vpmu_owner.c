@@ -30,7 +30,7 @@ static bool reserve_eventsels(void)
 
 	lockdep_assert_held(&ownership_lock);
 
-	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+	for (i = 0; i < vpmu_vendor.pmu.num_counters_gp; i++) {
 		if (!reserve_evntsel_nmi(vpmu_vendor.eventsel_base + i)) {
 			release_eventsels(i);
 			return false;
@@ -44,7 +44,7 @@ static void leave_perf(void)
 	if (vpmu_shares_pmu())
 		vpmu_reclaim_stop();
 	else
-		release_eventsels(vpmu_vendor.nr_gp);
+		release_eventsels(vpmu_vendor.pmu.num_counters_gp);
 }
 
 static bool take_for_first_vm(void)
@@ -93,7 +93,7 @@ void vpmu_describe_owner(struct kvm_vpmu_info *info)
 	else if (nr_vms)
 		info->owner = KVM_VPMU_OWNER_GUESTS;
 	else if (reserve_eventsels())
-		release_eventsels(vpmu_vendor.nr_gp);
+		release_eventsels(vpmu_vendor.pmu.num_counters_gp);
 	else
 		info->owner = KVM_VPMU_OWNER_HOST;
 }

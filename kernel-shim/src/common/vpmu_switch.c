@@ -49,7 +49,10 @@ void vpmu_load(struct kvm_vcpu *vcpu)
 	lockdep_assert_irqs_disabled();
 
 	/* Without the hardware the guest still runs, and counts nothing. */
-	host_events = vpmu_borrow_cpu(vpmu_reclaim, host_debugctl);
+	if (unlikely(vpmu->core.type) && vpmu->core.type != vpmu_this_core_type())
+		host_events = -ENODEV;
+	else
+		host_events = vpmu_borrow_cpu(vpmu_reclaim, host_debugctl);
 	if (host_events < 0) {
 		vpmu->stats.loads_refused++;
 		return;

@@ -8,8 +8,12 @@
 
 void vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 {
-	to_vpmu(vcpu)->domain_scope = READ_ONCE(to_vpmu_vm(vcpu->kvm)->domain_scope);
-	to_vpmu(vcpu)->features = READ_ONCE(to_vpmu_vm(vcpu->kvm)->features);
+	struct vpmu_vm *vm = to_vpmu_vm(vcpu->kvm);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	vpmu->domain_scope = READ_ONCE(vm->domain_scope);
+	vpmu->features = READ_ONCE(vm->features);
+	vpmu->core = *vpmu_find_core(READ_ONCE(vm->core_type));
 	vpmu_nmi_vcpu_init(vcpu);
 }
 EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_vcpu_create);

@@ -35,6 +35,10 @@ bool __init vpmu_arch_lbr_init(void)
 {
 	struct x86_pmu_lbr stack;
 
+	/* Both kinds of core of a hybrid CPU have the same stack. */
+	if (depth)
+		return true;
+
 	if (!cpu_feature_enabled(X86_FEATURE_ARCH_LBR) ||
 	    (cpuid_ebx(LBR_LEAF) & EVERY_FILTER) != EVERY_FILTER ||
 	    !vmx_allows(MSR_IA32_VMX_ENTRY_CTLS, VPMU_VM_ENTRY_LOAD_LBR_CTL) ||
@@ -103,18 +107,18 @@ bool vpmu_access_arch_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read
 {
 	switch (msr->index) {
 	case MSR_ARCH_LBR_CTL:
+		if (!read && msr->data & ~LBR_CTL_BITS)
+			return false;
 		if (read)
 			msr->data = to_vpmu_vmx(vcpu)->lbr_ctl;
-		else if (msr->data & ~LBR_CTL_BITS)
-			return false;
 		else
 			set_control(vcpu, msr->data);
 		return true;
 	case MSR_ARCH_LBR_DEPTH:
+		if (!read && msr->data != depth)
+			return false;
 		if (read)
 			msr->data = depth;
-		else if (msr->data != depth)
-			return false;
 		else
 			write_depth(vcpu);
 		return true;

@@ -115,7 +115,8 @@ bool vpmu_overflow_is_pending(struct kvm_vcpu *vcpu)
 	u64 status, interrupting = intel->interrupting;
 
 	if (to_vpmu(vcpu)->loaded & VPMU_EVENTSELS)
-		interrupting = intel->status_bits & ~(intel->pebs.enable | GLOBAL_STATUS_LBRS_FROZEN);
+		interrupting = intel->status_bits &
+			       ~(intel->pebs.enable | GLOBAL_STATUS_LBRS_FROZEN);
 	if (!interrupting)
 		return false;
 

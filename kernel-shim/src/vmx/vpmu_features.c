@@ -6,6 +6,7 @@
  * Under emulation the guest can still read and write them, and they stand still.
  */
 #include <linux/bitfield.h>
+#include <linux/cpu.h>
 
 #include "x86.h"
 #include "pmu.h"
@@ -18,34 +19,59 @@
 static u64 host_capabilities __ro_after_init;
 
 /* Earlier CPUs cannot take an EPT violation on a record, and later formats hold other counters. */
-static bool __init can_give_pebs(const struct x86_pmu_capability *pmu, u32 format)
+static bool __init can_give_pebs(struct vpmu_vendor *vendor)
 {
-	return boot_cpu_has(X86_FEATURE_PEBS) && pmu->pebs_ept && enable_ept &&
-	       host_capabilities & PERF_CAP_PEBS_BASELINE && (format == 4 || format == 5);
+	return boot_cpu_has(X86_FEATURE_PEBS) && vendor->pmu.pebs_ept && enable_ept &&
+	       host_capabilities & PERF_CAP_PEBS_BASELINE &&
+	       (vendor->pebs_format == 4 || vendor->pebs_format == 5);
 }
 
-void __init vpmu_features_init(struct vpmu_vendor *vendor, const struct x86_pmu_capability *pmu,
-			       u64 capabilities)
+static u32 __init features_of_this_core(struct vpmu_vendor *vendor, struct kvm_vpmu_core *core)
 {
-	u32 pebs_format = FIELD_GET(PERF_CAP_PEBS_FORMAT, capabilities);
+	u32 features = vpmu_arch_lbr_init() ? KVM_VPMU_FEATURE_ARCH_LBR : 0;
+
+	/* Alder Lake and its successors have the metrics without saying so. */
+	if (core->nr_fixed_counters > VPMU_SLOTS_COUNTER &&
+	    (host_capabilities & BIT_ULL(PERF_CAP_METRICS_IDX) ||
+	     boot_cpu_has(X86_FEATURE_ARCH_LBR)))
+		features |= KVM_VPMU_FEATURE_TOPDOWN;
+	if (core->type == KVM_VPMU_CORE_EFFICIENT || !vpmu_extra_regs_init())
+		return features;
+
+	features |= KVM_VPMU_FEATURE_EXTRA_REGS;
+	return features | (can_give_pebs(vendor) ? KVM_VPMU_FEATURE_PEBS : 0);
+}
+
+static void __init describe_this_core(void *data)
+{
+	u8 type = cpu_feature_enabled(X86_FEATURE_HYBRID_CPU) ? vpmu_this_core_type() : 0;
+	struct vpmu_vendor *vendor = data;
+	struct kvm_vpmu_core *core = &vendor->cores[type == KVM_VPMU_CORE_EFFICIENT];
+
+	if (core->nr_gp_counters)
+		return;
+
+	*core = (struct kvm_vpmu_core) {
+		.type = type,
+		.nr_gp_counters = vendor->pmu.num_counters_gp,
+		.nr_fixed_counters = vendor->pmu.num_counters_fixed,
+	};
+	if (type)
+		vpmu_add_own_counters(core);
+	if (vendor->pmu.version == 5)
+		core->features = features_of_this_core(vendor, core);
+}
+
+void __init vpmu_features_init(struct vpmu_vendor *vendor, u64 capabilities)
+{
+	int cpu;
 
 	host_capabilities = capabilities;
-	if (pmu->version != 5)
-		return;
+	vendor->pebs_format = FIELD_GET(PERF_CAP_PEBS_FORMAT, capabilities);
 
-	if (vpmu_arch_lbr_init())
-		vendor->features |= KVM_VPMU_FEATURE_ARCH_LBR;
-	if (capabilities & BIT_ULL(PERF_CAP_METRICS_IDX) &&
-	    pmu->num_counters_fixed > VPMU_SLOTS_COUNTER)
-		vendor->features |= KVM_VPMU_FEATURE_TOPDOWN;
-	if (!vpmu_extra_regs_init())
-		return;
-
-	vendor->features |= KVM_VPMU_FEATURE_EXTRA_REGS;
-	if (can_give_pebs(pmu, pebs_format)) {
-		vendor->features |= KVM_VPMU_FEATURE_PEBS;
-		vendor->pebs_format = pebs_format;
-	}
+	guard(cpus_read_lock)();
+	for_each_online_cpu(cpu)
+		smp_call_function_single(cpu, describe_this_core, vendor, true);
 }
 
 /* User space sets and reads KVM's own value, and only the guest sees this one. */
@@ -56,11 +82,12 @@ u64 vpmu_perf_capabilities(struct kvm_vcpu *vcpu)
 
 	if (features & KVM_VPMU_FEATURE_ARCH_LBR)
 		shown |= PERF_CAP_LBR_FMT;
-	if (features & KVM_VPMU_FEATURE_TOPDOWN)
-		shown |= BIT_ULL(PERF_CAP_METRICS_IDX);
 	if (features & KVM_VPMU_FEATURE_PEBS)
 		shown |= PEBS_CAPABILITIES;
-	return vcpu->arch.perf_capabilities | (host_capabilities & shown);
+	shown &= host_capabilities;
+	if (features & KVM_VPMU_FEATURE_TOPDOWN)
+		shown |= BIT_ULL(PERF_CAP_METRICS_IDX);
+	return vcpu->arch.perf_capabilities | shown;
 }
 
 /* KVM has worked out which bits the guest may write.  This adds those that the shim serves. */
@@ -70,6 +97,9 @@ void vpmu_refresh(struct kvm_vcpu *vcpu)
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	u32 i, nr_fixed = pmu->nr_arch_fixed_counters;
 	u8 features = to_vpmu(vcpu)->features;
+
+	if (to_vpmu(vcpu)->core.type)
+		vpmu_grant(vcpu, X86_FEATURE_PDCM);
 
 	if (features & KVM_VPMU_FEATURE_TOPDOWN) {
 		pmu->global_ctrl_rsvd &= ~(INTEL_PMC_MSK_FIXED_SLOTS | VPMU_METRICS_BIT);
@@ -82,7 +112,8 @@ void vpmu_refresh(struct kvm_vcpu *vcpu)
 	if (features & KVM_VPMU_FEATURE_PEBS) {
 		pmu->reserved_bits &= ~ICL_EVENTSEL_ADAPTIVE;
 		for (i = 0; i < nr_fixed; i++)
-			pmu->fixed_ctr_ctrl_rsvd &= ~intel_fixed_bits_by_idx(i, ICL_FIXED_0_ADAPTIVE);
+			pmu->fixed_ctr_ctrl_rsvd &=
+				~intel_fixed_bits_by_idx(i, ICL_FIXED_0_ADAPTIVE);
 		intel->status_bits |= GLOBAL_STATUS_BUFFER_OVF;
 	}
 

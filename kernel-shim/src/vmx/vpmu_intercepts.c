@@ -27,7 +27,7 @@ bool vpmu_is_passthrough_msr(u32 msr)
  */
 bool vpmu_has_every_counter(struct kvm_pmu *pmu)
 {
-	return pmu->nr_arch_gp_counters == kvm_pmu_cap.num_counters_gp &&
+	return pmu->nr_arch_gp_counters == to_vpmu(pmu_to_vcpu(pmu))->core.nr_gp_counters &&
 	       pmu->nr_arch_fixed_counters == kvm_pmu_cap.num_counters_fixed;
 }
 
@@ -83,7 +83,8 @@ static void set_msr_intercepts(struct kvm_vcpu *vcpu, u8 features)
 	if (features & VPMU_LBR)
 		vpmu_lbr_set_intercepts(vcpu, !(exposed & VPMU_LBR));
 	if (features & (VPMU_TOPDOWN | VPMU_TOPDOWN_SUM))
-		set_topdown_intercepts(vcpu, !(exposed & VPMU_TOPDOWN) || exposed & VPMU_TOPDOWN_SUM);
+		set_topdown_intercepts(vcpu, !(exposed & VPMU_TOPDOWN) ||
+				       exposed & VPMU_TOPDOWN_SUM);
 }
 
 static void set_rdpmc_intercept(struct kvm_vcpu *vcpu)

@@ -30,13 +30,11 @@ struct host_registers {
 
 static DEFINE_PER_CPU(struct host_registers, host_registers);
 
-static bool has_metrics __ro_after_init;
 /* The microcode for TSX spoils a counter unless transactions abort. */
 static bool needs_force_abort __ro_after_init;
 
-void __init vpmu_registers_init(u64 perf_capabilities)
+void __init vpmu_registers_init(void)
 {
-	has_metrics = perf_capabilities & BIT_ULL(PERF_CAP_METRICS_IDX);
 	needs_force_abort = boot_cpu_has(X86_FEATURE_TSX_FORCE_ABORT) &&
 			    !boot_cpu_has(X86_FEATURE_RTM_ALWAYS_ABORT);
 }
@@ -48,17 +46,22 @@ bool vpmu_host_is_tracing(u64 host_debugctl)
 		vpmu_rdmsr_untraced(MSR_IA32_RTIT_CTL) & RTIT_CTL_TRACEEN);
 }
 
-static noinline void save_host_events(struct host_registers *host)
+static __always_inline bool has_metrics(const struct kvm_vpmu_core *core)
+{
+	return core->features & KVM_VPMU_FEATURE_TOPDOWN;
+}
+
+static noinline void save_host_events(struct host_registers *host, const struct kvm_vpmu_core *core)
 {
 	u32 i;
 
-	for (i = 0; i < vpmu_vendor.nr_gp; i++) {
+	for (i = 0; i < core->nr_gp_counters; i++) {
 		host->events.gp[i] = vpmu_rdpmc(i);
 		rdmsrq(MSR_P6_EVNTSEL0 + i, host->events.eventsel[i]);
 	}
-	for (i = 0; i < vpmu_vendor.nr_fixed; i++)
+	for (i = 0; i < core->nr_fixed_counters; i++)
 		host->events.fixed[i] = vpmu_rdpmc(INTEL_PMC_FIXED_RDPMC_BASE | i);
-	if (has_metrics)
+	if (has_metrics(core))
 		rdmsrq(MSR_PERF_METRICS, host->events.metrics);
 }
 
@@ -149,7 +152,8 @@ static void restore_force_abort(struct host_registers *host)
  */
 static void load_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel)
 {
-	u32 i, shown = pmu->nr_arch_gp_counters, all = vpmu_vendor.nr_gp;
+	const struct kvm_vpmu_core *core = &to_vpmu(pmu_to_vcpu(pmu))->core;
+	u32 i, shown = pmu->nr_arch_gp_counters, all = core->nr_gp_counters;
 
 	for (i = 0; i < shown; i++) {
 		vpmu_wrmsr_untraced(MSR_IA32_PMC0 + i, pmu->gp_counters[i].counter);
@@ -161,22 +165,23 @@ static void load_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel)
 	}
 
 	shown = pmu->nr_arch_fixed_counters;
-	all = vpmu_vendor.nr_fixed;
+	all = core->nr_fixed_counters;
 	for (i = 0; i < shown; i++)
 		vpmu_wrmsr_untraced(MSR_CORE_PERF_FIXED_CTR0 + i, pmu->fixed_counters[i].counter);
 	for (; i < all; i++)
 		vpmu_wrmsr_untraced(MSR_CORE_PERF_FIXED_CTR0 + i, 0);
-	if (has_metrics)
+	if (has_metrics(core))
 		vpmu_wrmsr_untraced(MSR_PERF_METRICS, 0);
 }
 
 /* Leaves nothing of the guest's behind: host processes can use RDPMC too. */
 static void save_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel, struct host_registers *host)
 {
+	const struct kvm_vpmu_core *core = &to_vpmu(pmu_to_vcpu(pmu))->core;
 	/* With the real FIXED_CTR_CTRL a guest can run the slots even if it is not shown them. */
 	bool used_slots = to_vpmu(pmu_to_vcpu(pmu))->loaded & (VPMU_EVENTSELS | VPMU_TOPDOWN);
 	u64 count, hidden = used_slots ? U64_MAX : 0;
-	u32 i, shown = pmu->nr_arch_gp_counters, all = vpmu_vendor.nr_gp;
+	u32 i, shown = pmu->nr_arch_gp_counters, all = core->nr_gp_counters;
 
 	for (i = 0; i < shown; i++) {
 		count = vpmu_rdpmc(i);
@@ -190,7 +195,7 @@ static void save_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel, struct ho
 	}
 
 	shown = pmu->nr_arch_fixed_counters;
-	all = vpmu_vendor.nr_fixed;
+	all = core->nr_fixed_counters;
 	for (i = 0; i < shown; i++) {
 		count = vpmu_rdpmc(INTEL_PMC_FIXED_RDPMC_BASE | i);
 		pmu->fixed_counters[i].counter = count;
@@ -198,7 +203,7 @@ static void save_counters(struct kvm_pmu *pmu, struct vpmu_vmx *intel, struct ho
 	}
 	for (; i < all; i++)
 		vpmu_replace_msr(MSR_CORE_PERF_FIXED_CTR0 + i, hidden, host->events.fixed[i]);
-	if (has_metrics)
+	if (has_metrics(core))
 		vpmu_replace_msr(MSR_PERF_METRICS, hidden, host->events.metrics);
 }
 
@@ -223,7 +228,7 @@ u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_deb
 	vpmu_replace_msr(MSR_CORE_PERF_GLOBAL_CTRL, host->global_ctrl, 0);
 
 	if (host_has_events)
-		save_host_events(host);
+		save_host_events(host, &vpmu->core);
 	else if (unlikely(host->has_events))
 		memset(&host->events, 0, sizeof(host->events));
 	host->has_events = host_has_events;

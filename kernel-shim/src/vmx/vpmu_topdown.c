@@ -56,7 +56,7 @@ u8 vpmu_topdown_wanted(struct kvm_vcpu *vcpu)
 	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
 	struct vpmu_topdown *topdown = &intel->topdown;
 
-	/* A counter in the upper half of its range is meant to overflow, so the hardware needs it. */
+	/* A counter in its upper half is meant to overflow, so the hardware needs it. */
 	if (to_vpmu(vcpu)->running & VPMU_TOPDOWN && topdown->was_switched &&
 	    topdown->slots.counter <= pmc_bitmask(&topdown->slots) / 2)
 		return VPMU_TOPDOWN | VPMU_TOPDOWN_SUM;

@@ -36,12 +36,18 @@ MODULE_PARM_DESC(vpmu_deny, "Events that no guest may count, as umask << 8 | eve
 static bool has_full_width_writes __ro_after_init;
 static bool vmx_setup_fits __ro_after_init;
 
+static bool has_too_many_counters(const struct kvm_vpmu_core *core)
+{
+	return core->nr_gp_counters > KVM_MAX_NR_INTEL_GP_COUNTERS ||
+	       core->nr_fixed_counters > VPMU_MAX_FIXED_COUNTERS;
+}
+
 static u32 refusal_of_mode(u32 mode)
 {
 	/* v4 brought GLOBAL_STATUS_SET; v6 has registers that we don't switch. */
-	if (vpmu_vendor.version < 4 || vpmu_vendor.version > 5 ||
-	    vpmu_vendor.nr_gp > KVM_MAX_NR_INTEL_GP_COUNTERS ||
-	    vpmu_vendor.nr_fixed > VPMU_MAX_FIXED_COUNTERS)
+	if (vpmu_vendor.pmu.version < 4 || vpmu_vendor.pmu.version > 5 ||
+	    has_too_many_counters(&vpmu_vendor.cores[0]) ||
+	    has_too_many_counters(&vpmu_vendor.cores[1]))
 		return KVM_VPMU_REFUSED_VERSION;
 	if (!has_full_width_writes)
 		return KVM_VPMU_REFUSED_NO_FULL_WIDTH;
@@ -60,6 +66,8 @@ static const char *obstacle_to_passthrough(struct kvm_vcpu *vcpu)
 		return "PEBS in PERF_CAPABILITIES";
 	if (vcpu_to_pmu(vcpu)->version == 1)
 		return "perfmon v1";
+	if (vcpu_to_pmu(vcpu)->nr_arch_gp_counters > to_vpmu(vcpu)->core.nr_gp_counters)
+		return "more counters than its kind of core has";
 	if (to_vpmu(vcpu)->features &&
 	    (vcpu_to_pmu(vcpu)->version != 5 || !vpmu_has_every_counter(vcpu_to_pmu(vcpu))))
 		return "features but not perfmon v5 and every counter";
@@ -104,6 +112,8 @@ void vmx_vpmu_vcpu_create(struct kvm_vcpu *vcpu)
 	/* KVM provides PEBS through host perf, which passthrough bypasses.  LBR is opt-in. */
 	if (READ_ONCE(to_vpmu_vm(vcpu->kvm)->mode) || to_vpmu(vcpu)->features)
 		vcpu->arch.perf_capabilities &= PERF_CAP_FW_WRITES;
+	if (to_vpmu(vcpu)->core.type)
+		vcpu->arch.perf_capabilities = PERF_CAP_FW_WRITES;
 }
 
 static const struct vpmu_ops vmx_vpmu_ops __initconst = {
@@ -131,17 +141,16 @@ void __init vmx_vpmu_init(bool virtual_nmis)
 		.params = &params,
 		.eventsel_base = MSR_ARCH_PERFMON_EVENTSEL0,
 	};
-	struct x86_pmu_capability pmu = {};
 	u64 capabilities = 0;
 
-	if (enable_pmu)
-		perf_get_x86_pmu_capability(&pmu);
-	if (enable_pmu && boot_cpu_has(X86_FEATURE_PDCM))
-		rdmsrq(MSR_IA32_PERF_CAPABILITIES, capabilities);
-
-	vendor.version = pmu.version;
-	vendor.nr_gp = pmu.num_counters_gp;
-	vendor.nr_fixed = pmu.num_counters_fixed;
+	if (vpmu_pmu_is_permitted()) {
+		if (cpu_feature_enabled(X86_FEATURE_HYBRID_CPU))
+			vpmu_read_common_counters(&vendor.pmu);
+		else
+			perf_get_x86_pmu_capability(&vendor.pmu);
+		if (boot_cpu_has(X86_FEATURE_PDCM))
+			rdmsrq(MSR_IA32_PERF_CAPABILITIES, capabilities);
+	}
 	has_full_width_writes = capabilities & PERF_CAP_FW_WRITES;
 
 	/* A guest's Processor Trace interrupts through LVTPC and host perf. */
@@ -156,7 +165,7 @@ void __init vmx_vpmu_init(bool virtual_nmis)
 		vendor.ops.can_trace = NULL;
 
 	vpmu_lbr_init(&vmx_lbr_caps);
-	vpmu_features_init(&vendor, &pmu, capabilities);
-	vpmu_registers_init(capabilities);
+	vpmu_features_init(&vendor, capabilities);
+	vpmu_registers_init();
 	vpmu_init(&vendor);
 }

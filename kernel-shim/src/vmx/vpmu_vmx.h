@@ -131,9 +131,12 @@ void vpmu_pebs_before_entry(struct kvm_vcpu *vcpu);
 u64 vpmu_read_pebs(struct kvm_vcpu *vcpu, u32 msr);
 bool vpmu_write_pebs(struct kvm_vcpu *vcpu, u32 msr, u64 value);
 
+/* vpmu_hybrid.c: the counters of each kind of core */
+void vpmu_read_common_counters(struct x86_pmu_capability *pmu);
+void vpmu_add_own_counters(struct kvm_vpmu_core *core);
+
 /* vpmu_features.c: which of the above the host has, the guest has, and the hardware needs */
-void vpmu_features_init(struct vpmu_vendor *vendor, const struct x86_pmu_capability *pmu,
-			u64 capabilities);
+void vpmu_features_init(struct vpmu_vendor *vendor, u64 capabilities);
 u64 vpmu_perf_capabilities(struct kvm_vcpu *vcpu);
 void vpmu_refresh(struct kvm_vcpu *vcpu);
 u8 vpmu_features_wanted(struct kvm_vcpu *vcpu);
@@ -153,7 +156,7 @@ bool vpmu_overflow_is_pending(struct kvm_vcpu *vcpu);
 void vpmu_count_emulated(struct kvm_vcpu *vcpu, enum vpmu_event event);
 
 /* vpmu_registers.c: moving the guest's registers in and out of the hardware */
-void vpmu_registers_init(u64 perf_capabilities);
+void vpmu_registers_init(void);
 bool vpmu_host_is_tracing(u64 host_debugctl);
 u8 vpmu_load_registers(struct kvm_vcpu *vcpu, bool host_has_events, u64 host_debugctl);
 void vpmu_save_registers(struct kvm_vcpu *vcpu);

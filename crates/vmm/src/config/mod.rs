@@ -13,4 +13,4 @@ pub use self::in_place::{InPlace, Measurement};
 pub use self::json::{parse_json, parse_vm_config};
 pub use self::options::{Command, Config, Disk, Fs, Hypervisor, Net, Restore, Seccomp};
 pub use self::values::{LossyPath, MacAddress, Serial, folder_of_url};
-pub use self::vm::{CommandConfig, VmConfig};
+pub use self::vm::{CommandConfig, CpusConfig, VmConfig};

@@ -7,9 +7,14 @@ use vpmu_core::Owner;
 
 use crate::guest::{MEMORY_SIZE, TestVm};
 use crate::report::Skip;
+use crate::scheduling::usable_cpus;
 
 pub fn require_sharing(vm: &TestVm) -> Result<()> {
     ensure!(vm.host.owner == Owner::Shared, Skip("the host does not share its PMU"));
+    let cpu = usable_cpus()?[0];
+    let is_efficient =
+        vm.host.core_kinds.iter().any(|kind| kind.name == "efficient" && kind.contains(cpu));
+    ensure!(!is_efficient, Skip("the host's events would be of the performance cores"));
     Ok(())
 }
 

@@ -20,6 +20,7 @@ use self::program::{END_PORT, LEAVE_PORT, PROGRAM};
 pub use self::program::{Field, Op};
 use self::registers::{COUNTER, INTERRUPT, LVTPC, SELECTOR, WRAP};
 use crate::report::Skip;
+use crate::scheduling::usable_cpus;
 
 const OP_SIZE: u64 = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -73,7 +74,7 @@ impl TestVm {
         refine: impl FnOnce(Plan) -> Result<Plan, vpmu_core::Error>,
     ) -> Result<(Self, Vcpu)> {
         let kvm = Kvm::new().context(Skip("cannot open /dev/kvm"))?;
-        let host = HostPmu::probe(&kvm)?;
+        let host = HostPmu::probe(&kvm)?.on_cpus(&usable_cpus()?);
         let plan = refine(host.plan(Request::Exactly(mode))?)?;
         ensure!(host.cpu.vendor == Vendor::Intel, Skip("its guest knows only Intel's PMU"));
         let fd = kvm.create_vm()?;

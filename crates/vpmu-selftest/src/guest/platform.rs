@@ -37,6 +37,9 @@ pub fn fill(memory: &GuestMemoryMmap) -> Result<()> {
     {
         memory.write_obj(target | WRITABLE_BY_ALL, GuestAddress(table))?;
     }
+    // The next page is mapped too, and has no memory behind it.
+    let nothing = MEMORY_SIZE as u64 | LARGE_PAGE | WRITABLE_BY_ALL;
+    memory.write_obj(nothing, GuestAddress(PAGE_TABLES[2] + 8))?;
     memory.write_obj(SEGMENTS, GuestAddress(GDT))?;
     let exceptions = [
         (NONMASKABLE_INTERRUPT_VECTOR, NMI_HANDLER),

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
 /*
- * branch_loop [BRANCHES [PERIOD [cpu-wide | lbr]]]
+ * branch_loop [BRANCHES [PERIOD [cpu-wide | lbr | pebs | pebs-lbr]]]
  *
  * Runs a loop of BRANCHES user branches (100,000) and samples every PERIOD-th (100). The count is
  * one more than BRANCHES, as the SYSCALL that stops the event is a branch too. A CPU-wide
  * event is on CPU 0, and counts whatever else runs there. With lbr, each sample has the last
- * branches, and those that are not the loop's own are counted as foreign.
+ * branches, and those that are not the loop's own are counted as foreign. With pebs, the samples
+ * are precise, and Linux lets a buffer of them fill before it takes a PMI.
  */
 #include <stdbool.h>
 #include <sys/ioctl.h>
@@ -36,7 +37,7 @@ static void __attribute__((noipa)) run_counted_loop(int event, uint64_t branches
 		     : "rax", "rcx", "rsi", "r11", "cc", "memory");
 }
 
-static int open_branch_sampler(uint64_t period, int cpu, bool lbr)
+static int open_branch_sampler(uint64_t period, int cpu, bool lbr, bool pebs)
 {
 	return open_event(cpu, (struct perf_event_attr){
 		.type = PERF_TYPE_HARDWARE,
@@ -44,6 +45,7 @@ static int open_branch_sampler(uint64_t period, int cpu, bool lbr)
 		.sample_period = period,
 		.sample_type = PERF_SAMPLE_IP | (lbr ? PERF_SAMPLE_BRANCH_STACK : 0),
 		.branch_sample_type = lbr ? PERF_SAMPLE_BRANCH_ANY : 0,
+		.precise_ip = pebs ? 2 : 0,
 		.disabled = 1,
 		.exclude_kernel = 1,
 	});
@@ -53,16 +55,17 @@ int main(int argc, char **argv)
 {
 	uint64_t branches = argument(argc, argv, 1, 100000), period = argument(argc, argv, 2, 100);
 	uint64_t samples = 0, at_loop = 0, throttles = 0, recorded = 0, foreign = 0;
-	bool lbr = argc > 3 && !strcmp(argv[3], "lbr");
+	const char *kind = argc > 3 ? argv[3] : "";
+	bool lbr = strstr(kind, "lbr"), pebs = strstr(kind, "pebs");
 	struct perf_event_mmap_page *ring;
 	struct cost cost;
 	int event;
 
 	/* On stock KVM, the host's first perf event stalls the guest for a long time. */
-	run_counted_loop(open_branch_sampler(period, THIS_TASK, lbr),
+	run_counted_loop(open_branch_sampler(period, THIS_TASK, lbr, pebs),
 			 2 * period < branches ? 2 * period : 1);
 
-	event = open_branch_sampler(period, argc > 3 && !lbr ? 0 : THIS_TASK, lbr);
+	event = open_branch_sampler(period, strcmp(kind, "cpu-wide") ? THIS_TASK : 0, lbr, pebs);
 	ring = map_event(event, DATA_PAGES);
 
 	cost = begin_measuring();

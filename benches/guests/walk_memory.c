@@ -9,7 +9,8 @@
 #include "workload.h"
 
 #define LINE 64
-#define LINES 2048
+/* So many that none stays in the inner caches, whichever pages hold them. */
+#define LINES 8192
 
 char table[LINES * LINE] __attribute__((aligned(PAGE_SIZE)));
 
@@ -46,7 +47,7 @@ static void __attribute__((noipa)) toss_coins(uint64_t turns)
 int main(int argc, char **argv)
 {
 	extern const char the_load[], the_store[];
-	uint64_t turns = argument(argc, argv, 1, 10) * LINES;
+	uint64_t turns = argument(argc, argv, 1, 3) * LINES;
 
 	multiply(turns);
 	store_lines(turns);

@@ -30,8 +30,12 @@ int main(int argc, char **argv)
 
 	printf("counters=%" PRIu64 " selectors=%" PRIu64 " status=%" PRIu64 " global_ctrl=%" PRIu64
 	       " fixed_ctrl=%" PRIu64 " lvtpc=%" PRIu64 " debugctl=%" PRIu64
-	       " force_abort=%" PRIu64 " smis=%" PRIu64 "\n",
+	       " force_abort=%" PRIu64 " smis=%" PRIu64 " pebs_enable=%" PRIu64
+	       " ds_area=%" PRIu64 " data_cfg=%" PRIu64 " extra_regs=%" PRIu64 " metrics=%" PRIu64
+	       " arch_lbr=%" PRIu64 "\n",
 	       sum(0xc1, 8) + sum(0x309, 4), sum(0x186, 8), sum(0x38e, 1), sum(0x38f, 1),
-	       sum(0x38d, 1), sum(0x834, 1), sum(0x1d9, 1), sum(0x10f, 1), sum(0x34, 1));
+	       sum(0x38d, 1), sum(0x834, 1), sum(0x1d9, 1), sum(0x10f, 1), sum(0x34, 1),
+	       sum(0x3f1, 1), sum(0x600, 1), sum(0x3f2, 1), sum(0x1a6, 2) + sum(0x3f6, 2),
+	       sum(0x329, 1), sum(0x14ce, 1) + sum(0x1500, 32) + sum(0x1600, 32));
 	return 0;
 }

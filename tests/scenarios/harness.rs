@@ -17,6 +17,9 @@ pub enum Host {
     /// PMIs trail their overflows by this many ticks.
     Skidding(u32),
     IceLake,
+    Sapphire,
+    /// CPU 0 is a performance core, and CPU 1 an efficient one.
+    Hybrid,
     WithoutApicv,
     /// With all that real machines do, varied by this seed.
     LikeHardware(u64),
@@ -54,6 +57,8 @@ impl Host {
             Self::ExclusiveIntel => config.exclusive = true,
             Self::Skidding(ticks) => config.pmu_skid = ticks,
             Self::IceLake => config.pmu_shape = "icelake".into(),
+            Self::Sapphire => config.pmu_shape = "sapphire".into(),
+            Self::Hybrid => (config.cpus, config.pmu_shape) = (2, "alderlake".into()),
             Self::WithoutApicv => config.apicv = false,
             Self::LikeHardware(seed) => (config.cpus, config.like_hardware) = (2, Some(seed)),
             Self::StockIntel => config.stock = true,

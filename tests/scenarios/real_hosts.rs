@@ -35,8 +35,8 @@ pub fn check_seed(seed: u64, modes: &[&str]) {
     let selftest =
         run_on(&mut machine, "echo 1 > /sys/kernel/rcu_expedited; vmm-passthrough selftest");
     assert!(
-        selftest.stdout.ends_with(" 0 failed, 3 skipped\n"),
-        "mediated alone lacks domain scope"
+        selftest.stdout.ends_with(" 0 failed, 27 skipped\n"),
+        "mediated lacks domain scope, and a Skylake the features of six checks"
     );
 
     // Each PMI is a branch too, so there is one more sample in a hundred.

@@ -2,7 +2,9 @@
 //!
 //! `cargo xtask mutate` names several of these.
 
-use crate::harness::Host::{self, ExclusiveIntel, IceLake, Intel, IntelWithTwoCpus, Skidding};
+use crate::harness::Host::{
+    self, ExclusiveIntel, IceLake, Intel, IntelWithTwoCpus, Sapphire, Skidding,
+};
 use crate::harness::{Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, run_on, with_parameter};
 
 /// Starts a guest of `stress` in the background, and waits for its first line.
@@ -51,7 +53,8 @@ fn vms_are_isolated_without_sharing_too_and_the_rest_is_skipped_with_a_reason() 
     assert!(!report.stdout.contains("\nnear "));
     assert_eq!(report.stdout.matches("the host does not share its PMU").count(), 5);
     assert_eq!(report.stdout.matches("it needs two CPUs").count(), 3);
-    assert!(report.stdout.ends_with(" 0 failed, 8 skipped\n"));
+    assert_eq!(report.stdout.matches("cannot give the guest").count(), 6);
+    assert!(report.stdout.ends_with(" 0 failed, 14 skipped\n"));
 }
 
 #[test]
@@ -281,6 +284,7 @@ fn random_register_values_do_not_hurt_the_host() {
         (IceLake, "direct"),
         (Skidding(300), "deferred"),
         (Skidding(300), "direct"),
+        (Sapphire, "direct"),
     ];
     for (seed, (host, mode)) in (1..).zip(setups) {
         // Linux's own sampling is inexact when the skid outlasts its period.

@@ -6,9 +6,10 @@ use kvm_ioctls::Kvm;
 use perf_event::Builder;
 use perf_event::events::Hardware;
 use vpmu_core::{HostPmu, Mode, Request};
-use vpmu_selftest::guest::Op::{Branches, Spin};
-use vpmu_selftest::guest::registers::{AS_NMI, USER_BRANCHES};
+use vpmu_selftest::guest::Op::{Branches, Rdpmc, Spin, Write};
+use vpmu_selftest::guest::registers::{AS_NMI, SELECTOR, USER_BRANCHES};
 use vpmu_selftest::guest::{Field, TestVm, create_vcpu};
+use vpmu_selftest::scheduling::pin_this_thread;
 
 use crate::PERIOD;
 
@@ -60,5 +61,17 @@ pub fn show_pmi(mode: Mode) -> Result<()> {
         let nmi = vcpu.fd.get_vcpu_events()?.nmi;
         println!("{moment}: masked={masked} pending={} blocked={}", nmi.pending, nmi.masked);
     }
+    Ok(())
+}
+
+/// Begins on CPU 0 of a hybrid host, moves to CPU 1, and comes back.
+pub fn stray(mode: Mode) -> Result<()> {
+    let (vm, mut vcpu) = TestVm::new(mode)?;
+    for cpu in [0, 1, 0] {
+        pin_this_thread(cpu)?;
+        let [branches] = vcpu.run(&[Write(SELECTOR, USER_BRANCHES), Branches(1000), Rdpmc(0)])?;
+        println!("branches={branches}");
+    }
+    println!("{}", vm.pmu.statistics()?.warning().unwrap_or_default());
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use fastrand::Rng;
 use vmm_sys_util::signal::register_signal_handler;
-use vpmu_core::{Mode, Scope};
+use vpmu_core::{Feature, Mode, Plan, Scope};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, Op, TestVm};
 
@@ -19,15 +19,16 @@ fn pmu_msrs() -> Vec<u32> {
     let banks = [LEGACY_COUNTER, COUNTER, SELECTOR, FIXED_COUNTER]
         .into_iter()
         .flat_map(|first| first..first + 9);
-    let offcore_debugctl_metrics_capabilities_pebs_and_debug_store =
-        [0x1a6, 0x1a7, 0x1d9, 0x329, 0x345, 0x3f1, 0x3f2, 0x600];
-    let lbr =
-        [LBR_FROM, LBR_TO, LBR_INFO].into_iter().flat_map(|first| [first, first + 31, first + 32]);
+    let capabilities_and_load_latency = [0x345, 0x3f6];
+    let lbr = [LBR_FROM, LBR_TO, LBR_INFO, ARCH_LBR_FROM, ARCH_LBR_TO, ARCH_LBR_INFO]
+        .into_iter()
+        .flat_map(|first| [first, first + 31, first + 32]);
     banks
         .chain(lbr)
-        .chain([LBR_SELECT, LBR_TOP])
+        .chain([LBR_SELECT, LBR_TOP, ARCH_LBR_CTL, ARCH_LBR_DEPTH, DEBUGCTL])
         .chain(FIXED_CTRL..=0x393)
-        .chain(offcore_debugctl_metrics_capabilities_pebs_and_debug_store)
+        .chain([OFFCORE, OFFCORE + 1, FRONTEND, METRICS, PEBS_ENABLE, PEBS_DATA_CFG, DS_AREA])
+        .chain(capabilities_and_load_latency)
         .chain([LVTPC])
         .collect()
 }
@@ -59,6 +60,8 @@ fn op(rng: &mut Rng, msrs: &[u32]) -> Op {
         7 => Op::Write(SELECTOR + rng.u32(..2), USER_BRANCHES | INTERRUPT),
         8 => Op::Write(LVTPC, if rng.u8(..8) == 0 { rng.u64(..0x2_0000) } else { AS_NMI }),
         9 if rng.bool() => Op::Write(DEBUGCTL, rng.u64(..) & (RECORD_BRANCHES | FREEZE_ON_PMI)),
+        9 if rng.bool() => Op::Write(ARCH_LBR_CTL, rng.u64(..) & 0x7f_000f),
+        9 => Op::Write([PEBS_ENABLE, PEBS_DATA_CFG][rng.usize(..2)], rng.u64(..16)),
         _ => Op::Write(msr, value(rng)),
     }
 }
@@ -88,6 +91,9 @@ pub fn registers(mode: Mode, seed: u64) -> Result<()> {
         let (lbr, domain) = (rng.bool(), mode != Mode::Mediated && rng.u8(..4) == 0);
         let (_vm, mut vcpu) = TestVm::with(mode, |plan| {
             let plan = plan.with_scope(if domain { Scope::Domain } else { Scope::Guest })?;
+            let features = [Feature::Pebs, Feature::TopDown, Feature::Offcore];
+            let plan =
+                features.into_iter().filter(|_| rng.u8(..4) != 0).fold(plan, Plan::with_available);
             if lbr { plan.with_lbr() } else { Ok(plan) }
         })?;
         vcpu.mailbox.set(Field::RearmWith, if rng.bool() { AS_NMI } else { 0 });

@@ -4,6 +4,7 @@
 
 mod embedder;
 mod fuzz;
+mod pebs;
 mod races;
 mod sharing;
 mod side_effects;
@@ -167,8 +168,10 @@ fn main() -> Result<()> {
         "count-while-events-change" => sharing::count_while_events_change(mode),
         "count-while-preempted" => sharing::count_while_preempted(mode),
         "count-through-cross-calls" => sharing::count_through_cross_calls(mode),
+        "misplace-pebs" => pebs::misplace(mode),
         "misorder" => embedder::misorder(mode),
         "miss-upstream" => embedder::miss_upstream(mode),
+        "stray" => embedder::stray(mode),
         "show-pmi" => embedder::show_pmi(mode),
         "trace-cr3" => tracing::overflow_the_ring(mode),
         "fuzz" => fuzz::registers(mode, arguments.get(2).context("no seed")?.parse()?),

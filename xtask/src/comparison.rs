@@ -27,6 +27,8 @@ pub enum LabHost {
     Upstream,
     ShimOnLinux7,
     UpstreamOnLinux7,
+    /// The shim, on the PMU of Sapphire Rapids.
+    Sapphire,
     /// Stock KVM, and a whole Debian system that has virtme-ng.
     WithVirtmeNg,
 }
@@ -34,12 +36,19 @@ pub enum LabHost {
 impl LabHost {
     fn config(self) -> Config {
         let (linux, guest_linux) = match self {
-            Self::Shim | Self::Stock | Self::WithVirtmeNg => (Series::Linux6_12, Series::Linux6_12),
+            Self::Shim | Self::Stock | Self::Sapphire | Self::WithVirtmeNg => {
+                (Series::Linux6_12, Series::Linux6_12)
+            }
             Self::Upstream => (Series::Linux7, Series::Linux6_12),
             Self::ShimOnLinux7 | Self::UpstreamOnLinux7 => (Series::Linux7, Series::Linux7),
         };
-        let stock = !matches!(self, Self::Shim | Self::ShimOnLinux7);
-        Config { linux, guest_linux, stock, ..Config::default() }
+        let stock = !matches!(self, Self::Shim | Self::ShimOnLinux7 | Self::Sapphire);
+        let config = Config { linux, guest_linux, stock, ..Config::default() };
+        if self == Self::Sapphire {
+            Config { pmu_shape: "sapphire".into(), ..config }
+        } else {
+            config
+        }
     }
 
     fn system(self) -> Result<Option<PathBuf>> {

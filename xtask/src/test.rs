@@ -11,8 +11,10 @@ use lab::{ThisMachine, Vendor};
 
 use crate::generate;
 
-const SHIM_SCENARIOS: [&str; 11] = [
+const SHIM_SCENARIOS: [&str; 13] = [
     "energy::cr3_ring",
+    "features::",
+    "hybrid::",
     "lbr::",
     "real_hosts::pmi_that_a_guest_holds_back",
     "real_hosts::replay",

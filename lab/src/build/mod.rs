@@ -31,11 +31,11 @@ pub use programs::{
     HostPrograms, Programs, cargo, cargo_for_embedding_example, guest_programs, profiled_programs,
     workloads,
 };
-pub use readers::pprof;
+pub use readers::{bolt, pprof};
 pub use selftests::kvm_selftests;
 pub use shim::{GUEST_MODULE, SHIM_OVERRIDE, lint_shim, shim_modules};
-pub(crate) use software::perf;
-pub use software::{Software, busybox};
+
+pub use software::{Software, busybox, perf};
 pub use step::{Step, capture};
 pub use toolchain::Toolchain;
 pub use translator::valgrind;

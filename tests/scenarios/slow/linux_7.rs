@@ -111,7 +111,7 @@ fn selftest_is_exact_on_passthrough_that_others_wrote() {
     let command = "echo 1 > /sys/kernel/rcu_expedited; vmm-passthrough selftest mediated/";
     let report = run_on(&mut Machine::boot(&config).unwrap(), command);
     assert!(!report.stdout.contains("\nnear "));
-    assert!(report.stdout.ends_with("\n16 passed, 0 failed, 11 skipped\n"));
+    assert!(report.stdout.ends_with("\n16 passed, 0 failed, 17 skipped\n"));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! What takes many minutes. `cargo xtask test --full` runs it.
 
+mod bolt;
 mod debian;
+mod features;
 mod installing;
 mod life_cycle;
 mod linux_7;

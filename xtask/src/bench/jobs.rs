@@ -28,6 +28,20 @@ pub const PMI_COUNTS: [u64; 4] = [0, 10, 100, 1000];
 /// As many samples with their branches as `branch_loop` has room for.
 pub const LBR_PMIS: u64 = 600;
 
+pub const FEATURES: &str = "features";
+/// A guest of that job that has none of them.
+pub const WITHOUT_FEATURES: &str = "direct, without";
+/// Each is a label, the arguments of `branch_loop`, and the samples that it takes.
+pub const FEATURE_RUNS: [(&str, &str, u64); 5] = [
+    ("plain", "100000 100", 1000),
+    ("idle", "1000 2000 pebs", 0),
+    ("pebs", "100000 100 pebs", 1000),
+    ("buffers", "3000000 100 pebs", 30_000),
+    ("lbr", "60000 100 lbr", 600),
+];
+/// Linux's buffer holds some 2,000 records, so the run `buffers` fills it this often.
+pub const FULL_BUFFERS: u64 = 14;
+
 pub const REQUESTS: u32 = 2000;
 /// In nginx's own cycles, so that the same requests give the same number of samples everywhere.
 const SERVER_PERIOD: u32 = 20_011;
@@ -95,6 +109,8 @@ pub enum Group {
     Neighbours,
     /// Sampling with branch records
     Lbr,
+    /// Sampling with PEBS and with architectural LBR, on the PMU of Sapphire Rapids
+    Features,
     /// Sampling and exits with Linux 7 as the host and as the guest
     Linux7,
     /// Guest scope against domain scope
@@ -172,7 +188,8 @@ impl Group {
     pub fn jobs(self, site: Site, scale: Scale) -> Vec<Job> {
         let mut jobs = self.jobs_of_every_kvm(site, scale);
         jobs.retain(|job| {
-            site == Site::Lab || matches!(job.command.host, LabHost::Shim | LabHost::Stock)
+            site == Site::Lab
+                || matches!(job.command.host, LabHost::Shim | LabHost::Stock | LabHost::Sapphire)
         });
         jobs
     }
@@ -243,6 +260,19 @@ impl Group {
                     format!("echo plain $({run}); echo lbr $({run} lbr); echo idle $({idle})");
                 let has_lbr = |job: &Job| job.column != UPSTREAM;
                 everywhere("lbr", ",lbr=on", runs).into_iter().filter(has_lbr).collect()
+            }
+            Self::Features => {
+                let runs = FEATURE_RUNS.map(|(label, arguments, _)| {
+                    format!("echo {label} $(./branch_loop {arguments})")
+                });
+                let (all, [_, _, modes @ ..]) = (runs.join("; "), GUESTS);
+                let guests = modes.map(|mode| (mode, in_guest(mode, ",pebs=on,lbr=on", &all).text));
+                let without = in_guest("direct", ",topdown=off,offcore=off", &runs[0]).text;
+                ([(BARE, all), (WITHOUT_FEATURES, without)].into_iter().chain(guests))
+                    .map(|(column, text)| {
+                        job(FEATURES, column, HostCommand { host: LabHost::Sapphire, text })
+                    })
+                    .collect()
             }
             Self::Scope => [("guest", ",scope=guest"), ("domain", ",scope=domain")]
                 .map(|(column, more)| {

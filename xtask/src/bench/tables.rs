@@ -1,8 +1,8 @@
 //! The tables, numbered as the paper's are.
 
 use super::jobs::{
-    BARE, FREQUENCIES, GUESTS, LARGE_SAMPLES, LBR_PMIS, ON_LINUX_7, PMI_COUNTS, STOCK_OFF, Scale,
-    UPSTREAM,
+    BARE, FEATURE_RUNS, FEATURES, FREQUENCIES, FULL_BUFFERS, GUESTS, LARGE_SAMPLES, LBR_PMIS,
+    ON_LINUX_7, PMI_COUNTS, STOCK_OFF, Scale, UPSTREAM, WITHOUT_FEATURES,
 };
 use super::results::Results;
 use super::table::Table;
@@ -58,7 +58,7 @@ pub fn all(results: &Results, scale: Scale) -> Vec<Table> {
     tables.extend(profile(results));
     tables.extend(losses(results, scale));
     tables.extend(lbr(results));
-    tables.extend([crowd(results), scope(results), linux_7(results)]);
+    tables.extend([features(results), crowd(results), scope(results), linux_7(results)]);
     tables
 }
 
@@ -202,6 +202,30 @@ fn lbr(results: &Results) -> [Table; 2] {
     counts.add_row("exits per PMI", 1, |column| per_pmi(column, "lbr", "exits"));
     counts.add_row("MSR accesses per PMI", 0, |column| per_pmi(column, "lbr", "msr_accesses"));
     [ticks, counts]
+}
+
+/// The exits of a run of the job `features`, less those of starting and stopping its event.
+pub fn exits_with_pebs(results: &Results, column: &str, label: &str) -> Option<f64> {
+    let exits = |label| results.get(FEATURES, column, label, "exits");
+    Some(exits(label)? - exits("idle")?)
+}
+
+fn features(results: &Results) -> Table {
+    let columns = [&[BARE], &GUESTS[2..], &[WITHOUT_FEATURES]].concat();
+    let title = "Sapphire Rapids: ticks for 100 branches and their sample";
+    let mut table = Table::new("features", title, &columns).of_mixed_units();
+    let [plain, _, _, buffers, lbr] = FEATURE_RUNS;
+    for (row, (label, _, samples)) in
+        [("plain", plain), ("with PEBS", buffers), ("with 32 branch records", lbr)]
+    {
+        table.add_row(row, 0, |column| {
+            Some(results.get(FEATURES, column, label, "ticks")? / samples as f64)
+        });
+    }
+    table.add_row("exits per full buffer of PEBS", 1, |column| {
+        Some(exits_with_pebs(results, column, "buffers")? / FULL_BUFFERS as f64)
+    });
+    table
 }
 
 fn crowd(results: &Results) -> Table {

@@ -3,15 +3,15 @@
 use anyhow::{Result, ensure};
 
 use super::jobs::{
-    BARE, CPUID_EXITS, FREQUENCIES, GUESTS, LARGE_SAMPLES, LBR_PMIS, ON_LINUX_7, OURS, QEMU, STOCK,
-    STOCK_OFF, Scale, UPSTREAM, VIRTME_NG,
+    BARE, CPUID_EXITS, FEATURES, FREQUENCIES, FULL_BUFFERS, GUESTS, LARGE_SAMPLES, LBR_PMIS,
+    ON_LINUX_7, OURS, QEMU, STOCK, STOCK_OFF, Scale, UPSTREAM, VIRTME_NG, WITHOUT_FEATURES,
 };
 use super::machine_tables::{
     SHARE_WORK, TRANSFERS, launch_ticks, own_mebibytes, server_overhead, slowdown,
 };
 use super::results::Results;
 use super::table::Table;
-use super::tables::{TRUE_SHARES, against, per_pmi};
+use super::tables::{TRUE_SHARES, against, exits_with_pebs, per_pmi};
 
 fn worst(figures: impl IntoIterator<Item = Option<f64>>) -> Option<f64> {
     figures.into_iter().try_fold(0.0, |worst: f64, figure| Some(worst.max(figure?)))
@@ -85,6 +85,24 @@ pub fn all(results: &Results, scale: Scale) -> Vec<Target> {
     let exits = |run| results.get("lbr", "deferred", run, "exits");
     let of_pmis = exits("lbr").zip(exits("idle")).map(|(sampling, idle)| sampling - idle);
     add("exits per PMI with LBR, deferred", of_pmis.map(|exits| exits / LBR_PMIS as f64), 2.0);
+    let with_pebs = |label| exits_with_pebs(results, "direct", label);
+    add("exits for 1,000 PEBS records, direct", with_pebs("pebs"), 0.0);
+    add(
+        "exits per full buffer of PEBS, direct",
+        with_pebs("buffers").map(|exits| exits / FULL_BUFFERS as f64),
+        1.0,
+    );
+    add("ticks with PEBS / bare host, direct", ratio(FEATURES, "direct", BARE, "buffers"), 1.2);
+    add(
+        "ticks with architectural LBR / bare host, direct",
+        ratio(FEATURES, "direct", BARE, "lbr"),
+        1.2,
+    );
+    add(
+        "ticks with features unused / without them, direct",
+        ratio(FEATURES, "direct", WITHOUT_FEATURES, "plain"),
+        1.0,
+    );
     let accesses = |label| worst(deferring.map(|mode| operation(mode, label, "msr_accesses")));
     add("MSR accesses on an exit that emulates nothing", accesses("fault"), 1.0);
     add(

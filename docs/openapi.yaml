@@ -450,7 +450,14 @@ components:
           enum: ["off", emulated, mediated, deferred, direct, trusted, passthrough, auto]
           default: "off"
         scope: {type: string, enum: [guest, domain], default: guest}
-        lbr: {type: boolean, default: false}
+        lbr:
+          description: >-
+            This and the next three have the defaults of --pmu. Once the VM has booted, they say
+            what it got
+          type: boolean
+        pebs: {type: boolean}
+        topdown: {type: boolean}
+        offcore: {type: boolean}
         allow: {type: array, items: {type: string}, example: [cycles, r01c4]}
         deny: {type: array, items: {type: string}}
         statistics:

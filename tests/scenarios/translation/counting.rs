@@ -18,11 +18,12 @@ fn known_loops_count_and_sample_exactly_on_each_of_two_vcpus() {
     assert!(guest.stderr.contains("runs on QEMU") && guest.stderr.contains("not hardware figures"));
 }
 
+/// `call_tree` would not do, as it takes more instructions to print a longer time.
 #[test]
 #[ignore = "needs the lab"]
 fn stat_gives_the_same_counts_in_five_runs_and_says_what_they_are() {
     let stat = without_kvm(
-        r#"set -e; work='call_tree 1000000 > /dev/null; busybox sort /etc/passwd > /dev/null'
+        r#"set -e; work='walk_memory 75 > /dev/null; busybox sort /etc/passwd > /dev/null'
            count --save base.json -- sh -c "$work" | tail -n 1
            for run in 2 3 4 5; do count --json -- sh -c "$work" | cmp - base.json; done; cat base.json"#,
     );
@@ -32,7 +33,7 @@ fn stat_gives_the_same_counts_in_five_runs_and_says_what_they_are() {
     assert!(
         saved["pmu"]["mode"] == "software" && saved["cpu"].as_str().unwrap().starts_with("QEMU ")
     );
-    // call_tree runs 20 instructions for each turn, and the shell and sort run the rest.
+    // walk_memory runs 33 instructions for each of 614,400 turns, and the shell and sort run the rest.
     assert!((20_000_000..22_000_000).contains(&saved["counts"]["instructions"].as_u64().unwrap()));
 }
 

@@ -11,3 +11,4 @@ mod released;
 mod rr;
 mod seeds;
 mod selftests;
+mod translation;

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use devices::{Bus, ExitEvent, ExitReason, Interrupt};
 use nix::unistd::Pid;
@@ -132,8 +132,18 @@ impl QemuVm {
             is_sandboxed: options.seccomp == Seccomp::On,
         };
         let (mut process, sockets) = Process::start(&launch, config)?;
+        let deadline = Instant::now() + START_TIMEOUT;
         let Some(vcpu_threads) = sockets.vcpus.iter().map(await_start).collect::<Option<Vec<_>>>()
         else {
+            if Instant::now() >= deadline {
+                let seconds = START_TIMEOUT.as_secs();
+                return Err(Error::new(format!(
+                    "QEMU has not run the guest after {seconds} seconds"
+                ))
+                .try_this(
+                    "again when the host is less busy; `vmm-passthrough doctor` names the QEMU",
+                ));
+            }
             return Err(process
                 .failure()
                 .unwrap_or_else(|| Error::new("QEMU ended without running the guest")));

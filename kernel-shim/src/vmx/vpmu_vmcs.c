@@ -54,8 +54,20 @@ static __always_inline void prepare_nmis(struct kvm_vcpu *vcpu)
 	vmx->loaded_vmcs->nmi_known_unmasked = false;
 }
 
-/* Brings the hardware and the VMCS in line with what the guest uses.  Returns what is loaded. */
-static noinline u8 load_and_expose(struct kvm_vcpu *vcpu)
+/* One test keeps the other guests' entries and exits as short as they can be. */
+static __always_inline bool has_trace_or_records(struct vpmu_vcpu *vpmu)
+{
+	return vpmu->busy &
+	       ((struct vpmu_vcpu) { .loaded = VPMU_PEBS | VPMU_LBR, .traced = true }).busy;
+}
+
+static __always_inline bool has_arch_lbr_loaded(struct vpmu_vcpu *vpmu)
+{
+	return vpmu->loaded & VPMU_LBR && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR;
+}
+
+/* Brings the hardware and the VMCS in line with what the guest uses. */
+static noinline bool before_slow_entry(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 
@@ -63,41 +75,21 @@ static noinline u8 load_and_expose(struct kvm_vcpu *vcpu)
 		vpmu_load(vcpu);
 	if (vpmu->exposed != vpmu->loaded)
 		vpmu_expose_what_is_loaded(vcpu);
-	if (!vpmu->loaded && vpmu->direct)
+
+	if (vpmu->loaded) {
+		if (vpmu->loaded & VPMU_PEBS)
+			vpmu_pebs_before_entry(vcpu);
+		if (has_arch_lbr_loaded(vpmu))
+			vpmu_arch_lbr_before_entry(vcpu);
+		prepare_global_ctrl(vcpu);
+		prepare_nmis(vcpu);
+	} else if (vpmu->direct) {
 		vpmu_trap_nmis(vcpu);
-	return vpmu->loaded;
-}
+	}
 
-static noinline void prepare_records(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-
-	if (vpmu->loaded & VPMU_PEBS)
-		vpmu_pebs_before_entry(vcpu);
-	if (vpmu->loaded & VPMU_LBR && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR)
-		vpmu_arch_lbr_before_entry(vcpu);
-}
-
-static __always_inline bool prepare_pmu(struct kvm_vcpu *vcpu)
-{
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-
-	if (unlikely(!vpmu->loaded || vpmu->exposed != vpmu->loaded) && !load_and_expose(vcpu))
-		return true;
-
-	if (unlikely(vpmu->loaded & (VPMU_PEBS | VPMU_LBR)))
-		prepare_records(vcpu);
-	prepare_global_ctrl(vcpu);
-	prepare_nmis(vcpu);
-	return false;
-}
-
-static noinline bool before_traced_entry(struct kvm_vcpu *vcpu)
-{
-	bool host_has_pmu = prepare_pmu(vcpu);
-
-	vpmu_cr3_before_entry(vcpu);
-	return host_has_pmu;
+	if (vpmu->traced)
+		vpmu_cr3_before_entry(vcpu);
+	return !vpmu->loaded;
 }
 
 /*
@@ -106,7 +98,14 @@ static noinline bool before_traced_entry(struct kvm_vcpu *vcpu)
  */
 bool vpmu_before_entry(struct kvm_vcpu *vcpu)
 {
-	return unlikely(to_vpmu(vcpu)->traced) ? before_traced_entry(vcpu) : prepare_pmu(vcpu);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (unlikely(has_trace_or_records(vpmu) || !vpmu->loaded || vpmu->exposed != vpmu->loaded))
+		return before_slow_entry(vcpu);
+
+	prepare_global_ctrl(vcpu);
+	prepare_nmis(vcpu);
+	return false;
 }
 
 /*
@@ -164,7 +163,7 @@ static __always_inline bool serve_pmi_in_place(struct kvm_vcpu *vcpu)
 	}
 }
 
-static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
+static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced, bool arch_lbr)
 {
 	struct vpmu_vmx *intel = to_vpmu_vmx(vcpu);
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
@@ -183,7 +182,7 @@ static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
 		return true;
 	}
 
-	if (unlikely(vpmu->loaded & VPMU_LBR) && vpmu->features & KVM_VPMU_FEATURE_ARCH_LBR)
+	if (arch_lbr)
 		vpmu_arch_lbr_after_exit(vcpu);
 	if (vpmu->direct) {
 		vpmu->nmi_history.blocks_nmis = !to_vmx(vcpu)->fail && guest_blocks_nmis();
@@ -195,17 +194,23 @@ static __always_inline bool after_exit(struct kvm_vcpu *vcpu, bool traced)
 	return false;
 }
 
-static noinline bool after_traced_exit(struct kvm_vcpu *vcpu)
+static noinline bool after_slow_exit(struct kvm_vcpu *vcpu)
 {
-	vpmu_trace_exit(&to_vpmu(vcpu)->trace);
-	/* KVM trusts its copy of CR3, and has not seen the writes of a CR3 target. */
-	if (to_vpmu_vmx(vcpu)->roots_are_paired)
-		vcpu->arch.cr3 = vmcs_readl(GUEST_CR3);
-	return after_exit(vcpu, true);
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	if (vpmu->traced) {
+		vpmu_trace_exit(&vpmu->trace);
+		/* KVM trusts its copy of CR3, and has not seen the writes of a CR3 target. */
+		if (to_vpmu_vmx(vcpu)->roots_are_paired)
+			vcpu->arch.cr3 = vmcs_readl(GUEST_CR3);
+	}
+	return after_exit(vcpu, vpmu->traced, has_arch_lbr_loaded(vpmu));
 }
 
 /* Returns true if the exit is dealt with, and the guest is to be entered at once. */
 bool vpmu_after_exit(struct kvm_vcpu *vcpu)
 {
-	return unlikely(to_vpmu(vcpu)->traced) ? after_traced_exit(vcpu) : after_exit(vcpu, false);
+	if (unlikely(has_trace_or_records(to_vpmu(vcpu))))
+		return after_slow_exit(vcpu);
+	return after_exit(vcpu, false, false);
 }

@@ -23,7 +23,7 @@ fn hidden_tail_of_a_disk_is_told_of() {
 #[test]
 #[ignore = "needs the lab"]
 fn emulated_counters_that_the_host_has_pinned_are_told_of() {
-    let run = "vmm-passthrough --kernel vmlinux --memory size=96M --pmu mode=emulated -- true";
+    let run = "vmm-passthrough --kernel vmlinux --memory size=128M --pmu mode=emulated -- true";
     assert_eq!(Intel.succeed(run).stderr, "");
     let pinned =
         Intel.succeed(&format!("perf stat -o /dev/null -a {} {run}", "-e branches:D ".repeat(4)));

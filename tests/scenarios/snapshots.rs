@@ -83,7 +83,7 @@ fn restored_vcpus_have_the_same_tsc() {
 #[ignore = "needs the lab"]
 fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_mode() {
     let session = Intel.succeed(&with_api(
-        "--kernel /lab/run/vmlinux --memory size=96M --pmu mode=direct,lbr=on --copy /lab/run/branch_loop \
+        "--kernel /lab/run/vmlinux --memory size=128M --pmu mode=direct,lbr=on --copy /lab/run/branch_loop \
          -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 lbr'",
         &format!(
             "put_first $vmm sh -c 'read -r _ < output

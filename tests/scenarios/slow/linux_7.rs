@@ -205,7 +205,7 @@ fn save_on(machine: &mut Machine, start: &str, folder: &Path) {
 #[test]
 #[ignore = "needs the lab"]
 fn snapshot_in_mid_profile_moves_between_the_series_in_both_directions() {
-    let guest = "--kernel /lab/run/vmlinux --memory size=96M --pmu-passthrough --copy /lab/run/branch_loop \
+    let guest = "--kernel /lab/run/vmlinux --memory size=128M --pmu-passthrough --copy /lab/run/branch_loop \
                  -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000'";
     for (from, others) in [(Intel, &[HOST, ShimOnLinux7][..]), (HOST, &[Intel])] {
         let folder = tempfile::tempdir().unwrap();

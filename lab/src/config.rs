@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::build::{Lending, Series, Software};
 
-/// The most CPUs that either machine is given.
+/// The most CPUs that any machine is given.
 pub const MAX_CPUS: u8 = 8;
 
 /// Which emulator runs the host.
@@ -13,8 +13,25 @@ pub const MAX_CPUS: u8 = 8;
 pub enum Vendor {
     /// Bochs, with VMX and the PMU model.
     Intel,
+    /// Bochs, with SVM and the model of Zen's PMU.
+    Zen,
     /// QEMU, with SVM and no PMU. Several times faster.
     Amd,
+}
+
+impl Vendor {
+    /// The PMUs that it can have, of which the first is the default.
+    pub fn pmu_shapes(self) -> &'static [&'static str] {
+        match self {
+            Self::Intel => &["skylake", "icelake", "sapphire", "alderlake"],
+            Self::Zen => &["zen4", "zen2"],
+            Self::Amd => &[],
+        }
+    }
+
+    pub(crate) fn is_bochs(self) -> bool {
+        self != Self::Amd
+    }
 }
 
 /// A lab machine and the files on it.
@@ -41,13 +58,13 @@ pub struct Config {
     pub copy: Vec<PathBuf>,
     /// Debian's programs to add, beyond perf and busybox.
     pub software: Vec<Software>,
-    /// The Intel PMU's counters: `skylake`, `icelake`, `sapphire`, or the hybrid `alderlake`.
+    /// The PMU's counters: one of the vendor's [shapes](Vendor::pmu_shapes).
     pub pmu_shape: String,
     /// Ticks from an overflow to its PMI.
     pub pmu_skid: u32,
     /// Let KVM use APICv and posted interrupts on the Intel machine, as it does on any server.
     pub apicv: bool,
-    /// The seed of an Intel machine that does all that real ones do, and varies as they do.
+    /// The seed of a machine that does all that real ones do, and varies as they do.
     pub like_hardware: Option<u64>,
     /// Count instructions by address, for [`Machine::profile`](crate::Machine::profile).
     pub profile: bool,
@@ -97,6 +114,12 @@ impl Config {
 
     pub(crate) fn has_upstream_pmu(&self) -> bool {
         self.linux == Series::Linux7 && self.stock
+    }
+
+    /// Whether the NMI watchdog can run beside guests. Linux 7's perf steps aside only from Zen 4 on.
+    pub(crate) fn shares_pmu(&self) -> bool {
+        let is_too_old = self.linux == Series::Linux7 && self.pmu_shape == "zen2";
+        !self.exclusive && !self.has_upstream_pmu() && !is_too_old
     }
 
     pub(crate) fn lending(&self) -> Lending {

@@ -25,6 +25,12 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0,115200 loglevel=5 no_timer_check i
 /// MWAIT can miss another CPU's store, and sleep for ever.
 const BOCHS_KERNEL_ARGUMENTS: &str = "tsc=reliable nohpet idle=halt";
 
+const SKYLAKE: &str = "model=corei7_skylake_x";
+/// No real Zen has the deadline timer. Linux would calibrate the other against the legacy timers.
+const RYZEN: &str = r#"model=ryzen, add_features="x2apic tsc_deadline""#;
+/// AMD's CPUID does not tell the TSC's rate.
+const ZEN_KERNEL_ARGUMENTS: &str = " tsc_early_khz=3500000";
+
 /// Clear of where the boot loader and the kernel's decompressor put things, and far ahead of the
 /// pages that Linux hands out while it unpacks the archive.
 const ROOT_ADDRESS: u64 = 0x2000_0000;
@@ -40,7 +46,9 @@ impl Vendor {
 
     pub(crate) fn fetch_emulator(self) -> Result<Tree> {
         match self {
-            Self::Intel => build::BOCHS.fetch().and_then(|tree| build::pmu_model().map(|_| tree)),
+            Self::Intel | Self::Zen => {
+                build::BOCHS.fetch().and_then(|tree| build::pmu_model().map(|_| tree))
+            }
             Self::Amd => build::QEMU.fetch(),
         }
     }
@@ -66,7 +74,7 @@ pub struct Emulator {
 impl Emulator {
     /// Has Bochs write where each CPU is to its log.
     pub fn report_cpus(&self) -> nix::Result<()> {
-        if self.vendor == Vendor::Intel { kill(self.pid(), Signal::SIGUSR1) } else { Ok(()) }
+        if self.vendor.is_bochs() { kill(self.pid(), Signal::SIGUSR1) } else { Ok(()) }
     }
 
     fn pid(&self) -> Pid {
@@ -82,7 +90,7 @@ impl Emulator {
     /// Bochs takes a whole CPU even when its machine is idle, and its clock stops with it, so it
     /// is frozen between commands. QEMU sleeps by itself, and its clock would jump.
     pub fn set_idle(&self, idle: bool) -> nix::Result<()> {
-        if self.vendor != Vendor::Intel {
+        if !self.vendor.is_bochs() {
             return Ok(());
         }
         kill(self.pid(), if idle { Signal::SIGSTOP } else { Signal::SIGCONT })
@@ -100,7 +108,7 @@ impl Drop for Emulator {
 impl Launch<'_> {
     pub fn start(&self, log: File) -> Result<Emulator> {
         let mut command = match self.config.vendor {
-            Vendor::Intel => self.bochs()?,
+            Vendor::Intel | Vendor::Zen => self.bochs()?,
             Vendor::Amd => self.qemu()?,
         };
         command.current_dir(self.folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
@@ -123,7 +131,8 @@ impl Launch<'_> {
     }
 
     fn kernel_arguments(&self) -> Result<String> {
-        Ok(format!("{KERNEL_ARGUMENTS} {}", self.kernel.arguments(self.config)?))
+        let clock = if self.config.vendor == Vendor::Zen { ZEN_KERNEL_ARGUMENTS } else { "" };
+        Ok(format!("{KERNEL_ARGUMENTS}{clock} {}", self.kernel.arguments(self.config)?))
     }
 
     fn qemu(&self) -> Result<Command> {
@@ -144,7 +153,9 @@ impl Launch<'_> {
 
     fn bochs(&self) -> Result<Command> {
         self.write_boot_cd()?;
+        let model = if self.config.vendor == Vendor::Zen { RYZEN } else { SKYLAKE };
         let settings = include_str!("../host/bochsrc")
+            .replace("@MODEL@", model)
             .replace("@TOOLS@", &self.tools.root().to_string_lossy())
             .replace("@CORES@", &(self.config.cpus / self.config.threads()).to_string())
             .replace("@THREADS@", &self.config.threads().to_string())

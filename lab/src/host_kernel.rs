@@ -34,7 +34,7 @@ impl HostKernel {
     /// The file that the emulator boots.
     pub fn image(&self, config: &Config) -> PathBuf {
         match (self, config.vendor) {
-            (Self::Own(kernel), Vendor::Intel) => kernel.bzimage(config.lending()),
+            (Self::Own(kernel), Vendor::Intel | Vendor::Zen) => kernel.bzimage(config.lending()),
             (Self::Own(kernel), Vendor::Amd) => kernel.vmlinux(config.lending()),
             (Self::Distribution(folder), _) => folder.join("vmlinuz"),
         }
@@ -47,7 +47,7 @@ impl HostKernel {
             // In exclusive mode, and with upstream's vPMU, the watchdog would keep the PMU from guests.
             Self::Own(_) => format!(
                 "nmi_watchdog={} mitigations={}",
-                u8::from(is_like_hardware && !config.exclusive && !config.has_upstream_pmu()),
+                u8::from(is_like_hardware && config.shares_pmu()),
                 if is_like_hardware { "auto" } else { "off" }
             ),
             Self::Distribution(folder) => fs::read_to_string(folder.join("cmdline"))?.trim().into(),
@@ -59,7 +59,7 @@ impl HostKernel {
             Self::Own(kernel) => add_own_files(image, config, kernel)?,
             Self::Distribution(folder) => image.add_tree_at(&folder.join("root"), "/".as_ref())?,
         }
-        let has_shim = config.vendor == Vendor::Intel && !config.stock;
+        let has_shim = config.vendor.is_bochs() && !config.stock;
         let parameters = [
             (has_shim, PERMIT_EVERY_MODE),
             (config.has_upstream_pmu(), "enable_mediated_pmu=1"),

@@ -62,12 +62,19 @@ impl Machine {
     pub fn boot(config: &Config) -> Result<Self> {
         ensure!((1..=MAX_CPUS).contains(&config.cpus), "the lab has from 1 to {MAX_CPUS} CPUs");
         ensure!(
-            !config.profile || config.vendor == Vendor::Intel,
-            "only the Intel machine counts instructions"
+            config.vendor.is_bochs() || !config.profile && config.like_hardware.is_none(),
+            "this machine counts no instructions, and has no model of real hardware\n  try: --machine intel or zen"
         );
         ensure!(
-            config.vendor == Vendor::Intel || config.apicv && config.like_hardware.is_none(),
-            "only the Intel machine has APICv and a model of real hardware\n  try: --machine intel"
+            config.vendor == Vendor::Intel || config.apicv,
+            "only the Intel machine has APICv\n  try: --machine intel"
+        );
+        let shapes = config.vendor.pmu_shapes();
+        ensure!(
+            shapes.is_empty() || shapes.contains(&config.pmu_shape.as_str()),
+            "this machine's PMU cannot be {:?}\n  try: another --machine, or --pmu-shape {}",
+            config.pmu_shape,
+            shapes.join("|")
         );
         ensure!(
             config.linux == build::Series::Linux6_12 || !config.exclusive,

@@ -17,6 +17,8 @@ use crate::{FAILURE, report};
 enum MachineName {
     /// Bochs, with VMX and a PMU
     Intel,
+    /// Bochs, with SVM and a PMU
+    Zen,
     /// QEMU, with SVM and no PMU; several times faster
     Amd,
 }
@@ -108,9 +110,9 @@ pub struct Args {
         "Afterwards, bring a file or folder of up to {MAX_COPY_OUT_MIB} MiB into the current folder"
     ))]
     copy_out: Vec<String>,
-    /// The Intel PMU's counters
-    #[arg(long, default_value_t = Config::default().pmu_shape, value_parser = ["skylake", "icelake", "sapphire", "alderlake"])]
-    pmu_shape: String,
+    /// The PMU's counters [default: skylake, or zen4 with --machine zen]
+    #[arg(long, value_parser = [Vendor::Intel.pmu_shapes(), Vendor::Zen.pmu_shapes()].concat())]
+    pmu_shape: Option<String>,
     /// Delay each PMI by this many instructions
     #[arg(long, value_name = "TICKS", default_value_t = 0)]
     pmu_skid: u32,
@@ -132,11 +134,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(seed) = like_hardware {
         eprintln!("The lab's seed is {seed}");
     }
+    let vendor = match args.machine {
+        MachineName::Intel => Vendor::Intel,
+        MachineName::Zen => Vendor::Zen,
+        MachineName::Amd => Vendor::Amd,
+    };
+    let usual_shape = vendor.pmu_shapes().first().copied().unwrap_or_default();
     let config = Config {
-        vendor: match args.machine {
-            MachineName::Intel => Vendor::Intel,
-            MachineName::Amd => Vendor::Amd,
-        },
+        vendor,
         cpus: args.cpus.unwrap_or(if like_hardware.is_some() { 2 } else { 1 }),
         apicv: !args.no_apicv,
         like_hardware,
@@ -148,7 +153,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         distribution: None,
         copy: args.copy,
         software: args.with.into_iter().map(Software::from).collect(),
-        pmu_shape: args.pmu_shape,
+        pmu_shape: args.pmu_shape.unwrap_or_else(|| usual_shape.into()),
         pmu_skid: args.pmu_skid,
         profile: args.profile,
         timeout: Duration::from_secs(args.timeout),

@@ -1,6 +1,6 @@
-//! An Intel PMU for the lab's emulated machine.
+//! Intel's and AMD's PMUs for the lab's emulated machines.
 //!
-//! [`model`] is the PMU, RAPL and Intel PT as volume 3 of the Intel SDM describes them: plain
+//! [`model`] is the PMU, RAPL and Intel PT as the vendors' manuals describe them: plain
 //! state, with no knowledge of Bochs, KVM or the shim. The rest of the crate attaches it to
 //! Debian's Bochs when the library is preloaded into that.
 //!
@@ -8,7 +8,7 @@
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
-//! | `LAB_PMU_SHAPE` | `skylake`, `icelake`, `sapphire` or `alderlake` | `skylake` |
+//! | `LAB_PMU_SHAPE` | `skylake`, `icelake`, `sapphire`, `alderlake`, `zen2` or `zen4` | `skylake` |
 //! | `LAB_PMU_SKID` | ticks from an overflow to its PMI | 0 |
 //! | `LAB_SEED` | the seed of a machine that varies as real ones do | it does not vary |
 //! | `LAB_THREADS` | the CPUs of each core, 1 or 2 | 1 |

@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use fastrand::Rng;
 
 use super::cpu::Cpu;
-use super::{with_cpu, with_machine};
+use super::{with_cpu, with_machine, zen};
 
 /// When a CPU is next disturbed, in the ticks that it has executed.
 pub struct Alarms {
@@ -31,7 +31,7 @@ impl Alarms {
 
 /// A PMI has reached the local APIC.
 pub fn signal_pmi(cpu: Cpu) {
-    if !cpu.accept_pmi() {
+    if !cpu.accept_pmi(zen().is_none()) {
         return;
     }
     let delayed = with_cpu(cpu.id(), |state| {

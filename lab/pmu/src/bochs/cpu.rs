@@ -7,6 +7,7 @@ use x86::apic::xapic::XAPIC_LVT_PMI;
 use x86::bits32::eflags::EFlags;
 
 use super::binary::{Function, address_of};
+use super::vmcb::Vmcb;
 
 const ID: usize = 0x30;
 const RAX: usize = 0x60;
@@ -31,11 +32,16 @@ const IDT_VECTORING_INFO: usize = 0x90a8;
 const ALLOWED_SECONDARY_CONTROLS: usize = 0x9170;
 const ALLOWED_EXIT_CONTROLS: usize = 0x9180;
 const ALLOWED_ENTRY_CONTROLS: usize = 0x9188;
+const IN_SVM_GUEST: usize = 0x91a8;
+const GIF: usize = 0x91a9;
+const VMCB: usize = 0x91b8;
+const EVENT_IS_EXTERNAL: usize = 0x91d2;
 const PENDING_EVENTS: usize = 0x91d8;
 const EVENT_MASK: usize = 0x91dc;
 const ASYNC_EVENT: usize = 0x91e0;
 
 /// Bits of the pending events and the event mask.
+pub const NMI: u32 = 1 << 0;
 pub const VIRTUAL_INTERRUPT: u32 = 1 << 9;
 pub const EXTERNAL_INTERRUPTS: u32 = 1 << 10 | 1 << 11;
 
@@ -59,6 +65,7 @@ macro_rules! methods {
 methods! {
     EXCEPTION = c"_ZN8BX_CPU_C9exceptionEjt": extern "C" fn(Cpu, u32, u16) -> !;
     VM_EXIT = c"_ZN8BX_CPU_C6VMexitEjm": extern "C" fn(Cpu, u32, u64);
+    SVM_EXIT = c"_ZN8BX_CPU_C10Svm_VmexitEimm": extern "C" fn(Cpu, i64, u64, u64) -> !;
     VMREAD32 = c"_ZN8BX_CPU_C8VMread32Ej": extern "C" fn(Cpu, u32) -> u32;
     VMREAD64 = c"_ZN8BX_CPU_C8VMread64Ej": extern "C" fn(Cpu, u32) -> u64;
     VMWRITE64 = c"_ZN8BX_CPU_C9VMwrite64Ejm": extern "C" fn(Cpu, u32, u64);
@@ -197,7 +204,34 @@ impl Cpu {
     }
 
     pub fn in_guest(self) -> bool {
-        self.get::<u8>(IN_GUEST) != 0
+        self.get::<u8>(IN_GUEST) != 0 || self.in_svm_guest()
+    }
+
+    pub fn in_svm_guest(self) -> bool {
+        self.get::<u8>(IN_SVM_GUEST) != 0
+    }
+
+    /// That of the last VMRUN.
+    pub fn vmcb(self) -> Vmcb {
+        self.get(VMCB)
+    }
+
+    pub fn set_gif(self) {
+        self.set(GIF, true);
+    }
+
+    /// Marks the event that is about to be delivered as none of the program's doing.
+    pub fn mark_event_external(self) {
+        self.set(EVENT_IS_EXTERNAL, true);
+    }
+
+    /// Makes Bochs look for events before the next instruction.
+    pub fn look_for_events(self) {
+        self.set(ASYNC_EVENT, 1_u32);
+    }
+
+    pub fn mask_events(self, events: u32) {
+        self.set(EVENT_MASK, self.get::<u32>(EVENT_MASK) | events);
     }
 
     pub fn current_vmcs(self) -> Option<u64> {
@@ -242,7 +276,7 @@ impl Cpu {
     pub fn unmask_events(self, events: u32) {
         self.set(EVENT_MASK, self.get::<u32>(EVENT_MASK) & !events);
         if self.get::<u32>(PENDING_EVENTS) & events != 0 {
-            self.set(ASYNC_EVENT, 1_u32);
+            self.look_for_events();
         }
     }
 
@@ -264,6 +298,10 @@ impl Cpu {
     pub fn exit_guest(self, reason: u32) -> ! {
         VM_EXIT.original()(self, reason, 0);
         unreachable!("Bochs leaves a fault-like exit by longjmp")
+    }
+
+    pub fn exit_svm_guest(self, code: i64) -> ! {
+        SVM_EXIT.original()(self, code, 0, 0)
     }
 
     pub fn vmread32(self, field: u32) -> u32 {
@@ -300,9 +338,9 @@ impl Cpu {
         self.lvtpc() & LVT_MASKED != 0
     }
 
-    /// Does what a local APIC does with a PMI: drops it if LVTPC is masked, else masks and delivers.
+    /// Does what a local APIC does with a PMI: drops it if LVTPC is masked, else delivers it.
     /// An NMI is left to the caller, and the result says whether there is one.
-    pub fn accept_pmi(self) -> bool {
+    pub fn accept_pmi(self, masks_lvtpc: bool) -> bool {
         const FIXED_MODE: u8 = 0;
         const NMI_MODE: u8 = 4;
         const EDGE_TRIGGERED: u32 = 0;
@@ -311,7 +349,9 @@ impl Cpu {
         if entry & LVT_MASKED != 0 {
             return false;
         }
-        APIC_SET_LVT.original()(apic, XAPIC_LVT_PMI, entry | LVT_MASKED);
+        if masks_lvtpc {
+            APIC_SET_LVT.original()(apic, XAPIC_LVT_PMI, entry | LVT_MASKED);
+        }
         let [vector, mode, ..] = entry.to_le_bytes();
         if mode & 7 == FIXED_MODE {
             APIC_TRIGGER.original()(apic, vector, EDGE_TRIGGERED, false);

@@ -3,7 +3,7 @@
 use x86::vmx::vmcs::control::EPTP_FULL;
 
 use super::cpu::Cpu;
-use super::with_machine;
+use super::{vmcb, with_machine};
 use crate::model::{Activity, AddressSpace};
 
 /// RAPL's `MSR_PKG_ENERGY_STATUS`.
@@ -44,5 +44,8 @@ pub fn read_account(cpu: Cpu) -> u64 {
 }
 
 fn address_space(cpu: Cpu) -> AddressSpace {
-    AddressSpace::new(cpu.in_guest().then(|| cpu.vmread64(EPTP_FULL)), cpu.cr3())
+    let nested_root = || {
+        if cpu.in_svm_guest() { cpu.vmcb().get(vmcb::NESTED_CR3) } else { cpu.vmread64(EPTP_FULL) }
+    };
+    AddressSpace::new(cpu.in_guest().then(nested_root), cpu.cr3())
 }

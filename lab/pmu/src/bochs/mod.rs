@@ -20,9 +20,13 @@ mod profile;
 mod registers;
 mod serial;
 mod shortcuts;
+mod svm;
 mod time;
 mod trace;
+mod virtual_nmi;
+mod vmcb;
 mod vmx;
+mod zen_platform;
 
 use std::cell::UnsafeCell;
 use std::env;
@@ -31,7 +35,7 @@ use std::str::FromStr;
 
 use self::cpu::Cpu;
 use crate::model::trace::Tracer;
-use crate::model::{FeedbackCounter, Ledger, Pmu, Rapl, Shape, Stay, Variation};
+use crate::model::{FeedbackCounter, Ledger, Pmu, Rapl, Shape, Stay, Variation, Zen};
 
 /// What this library adds to one CPU.
 struct CpuState {
@@ -49,6 +53,7 @@ struct CpuState {
     interrupted_at: Option<execution::Origin>,
     /// The last VM entry got as far as loading the guest's state.
     entered: bool,
+    run: svm::Run,
     exits: [u64; vmx::EXIT_REASONS],
     msr_accesses: u64,
     alarms: chance::Alarms,
@@ -105,6 +110,7 @@ impl Machine {
             step: None,
             interrupted_at: None,
             entered: false,
+            run: svm::Run::default(),
             exits: [0; vmx::EXIT_REASONS],
             msr_accesses: 0,
         });
@@ -152,6 +158,10 @@ fn with_pmu<T>(cpu: Cpu, work: impl FnOnce(&mut Pmu) -> T) -> T {
     })
 }
 
+fn zen() -> Option<Zen> {
+    with_machine(|machine| machine.shape.zen)
+}
+
 fn die(cause: impl Display) -> ! {
     eprintln!("lab-pmu: {cause}");
     std::process::abort()
@@ -177,15 +187,23 @@ extern "C" fn attach() {
     cpu::resolve();
     memory::resolve();
     pebs::resolve();
-    apicv::install();
     delivery::install();
     execution::install();
-    platform::install();
     probe::install();
     registers::install();
     shortcuts::install();
     time::install();
-    vmx::install();
+    if zen().is_some() {
+        svm::install();
+        zen_platform::install();
+    } else {
+        apicv::install();
+        platform::install();
+        vmx::install();
+    }
+    if zen() == Some(Zen::Four) {
+        virtual_nmi::install();
+    }
 }
 
 #[used]

@@ -7,17 +7,17 @@ use super::cpu::Cpu;
 use super::with_machine;
 use crate::model::{clock, trace};
 
-type Leaf = [u32; 4];
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
+pub type Leaf = [u32; 4];
+pub const EAX: usize = 0;
+pub const EBX: usize = 1;
+pub const ECX: usize = 2;
+pub const EDX: usize = 3;
 
 /// The start of Bochs's `bx_cpuid_t`, of which each CPU has one.
 #[repr(C)]
-struct CpuModel {
+pub struct CpuModel {
     methods: *const (),
-    cpu: Cpu,
+    pub cpu: Cpu,
 }
 
 // SAFETY: the signature is that of the mangled name, with `this` first.
@@ -28,11 +28,25 @@ pub fn install() {
     GET_CPUID_LEAF.detour(get_cpuid_leaf);
 }
 
+/// Without interrupt remapping, Linux uses x2APIC only under a hypervisor that it knows. So the
+/// machine poses as a KVM that has no features.
+pub fn announce_hypervisor(function: u32, leaf: &mut Leaf) {
+    const HYPERVISOR: u32 = 1 << 31;
+    match function {
+        1 => leaf[ECX] |= HYPERVISOR,
+        0x4000_0000 => {
+            let signature = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
+            *leaf = [0x4000_0001, signature[0], signature[1], signature[2]];
+        }
+        0x4000_0001..=0x4fff_ffff => *leaf = [0; 4],
+        _ => {}
+    }
+}
+
 extern "C" fn get_cpuid_leaf(model: &CpuModel, function: u32, index: u32, leaf: &mut Leaf) {
     const DEBUG_STORE_BY_RING: u32 = 1 << 4;
     const DEBUG_STORE_ECX: u32 = 1 << 2;
     const DEBUG_STORE_EDX: u32 = 1 << 21;
-    const HYPERVISOR: u32 = 1 << 31;
     const ERMS: u32 = 1 << 9;
     const PROCESSOR_TRACE: u32 = 1 << 25;
     const APERF_AND_MPERF: u32 = 1 << 0;
@@ -45,12 +59,11 @@ extern "C" fn get_cpuid_leaf(model: &CpuModel, function: u32, index: u32, leaf: 
 
     let shape = with_machine(|machine| machine.shape).of_cpu(model.cpu.id() as usize, Cpu::count());
     GET_CPUID_LEAF.original()(model, function, index, leaf);
+    announce_hypervisor(function, leaf);
     match (function, index) {
         (0, _) if shape.recent => leaf[EAX] = LBR_LEAF,
-        // Without interrupt remapping, Linux uses x2APIC only under a hypervisor that it knows,
-        // hence the bit here and the featureless KVM leaves below.
         (1, _) => {
-            leaf[ECX] = leaf[ECX] & !DEBUG_STORE_BY_RING | HYPERVISOR;
+            leaf[ECX] &= !DEBUG_STORE_BY_RING;
             if shape.recent {
                 leaf[EAX] = if shape.hybrid.is_some() { ALDER_LAKE } else { SAPPHIRE_RAPIDS };
             } else {
@@ -63,11 +76,6 @@ extern "C" fn get_cpuid_leaf(model: &CpuModel, function: u32, index: u32, leaf: 
         }
         (0x17..LBR_LEAF, _) if shape.recent => *leaf = [0; 4],
         (LBR_LEAF, _) => *leaf = shape.lbr_leaf().unwrap_or(*leaf),
-        (0x4000_0000, _) => {
-            let signature = [*b"KVMK", *b"VMKV", *b"M\0\0\0"].map(u32::from_le_bytes);
-            *leaf = [0x4000_0001, signature[0], signature[1], signature[2]];
-        }
-        (0x4000_0001..=0x4fff_ffff, _) => *leaf = [0; 4],
         // Bochs reports the real part's cores, and Linux warns when leaf 0xB disagrees.
         (4, _) => {
             let cpus =

@@ -10,9 +10,12 @@ use x86::vmx::vmcs::control::{PRIMARY_PROCBASED_EXEC_CONTROLS, PrimaryControls};
 
 use super::binary::Function;
 use super::cpu::Cpu;
-use super::{energy, execution, platform, trace, with_cpu, with_machine, with_pmu};
+use super::{energy, execution, platform, svm, trace, vmcb, with_cpu, with_machine, with_pmu, zen};
 use crate::model::trace::Register as TraceRegister;
-use crate::model::{GeneralProtection, Rapl, Register};
+use crate::model::{GeneralProtection, Rapl, Register, ZenRegister};
+
+const ZEN_POWER_UNIT: u32 = 0xc001_0299;
+const ZEN_PACKAGE_ENERGY: u32 = 0xc001_029b;
 
 // SAFETY: the signature is that of the mangled name, with `this` first.
 static RDMSR: Function<extern "C" fn(Cpu, u32, &mut u64) -> bool> =
@@ -32,11 +35,9 @@ pub fn install() {
 
 /// Decodes an MSR's number, and counts an access to the PMU or LVTPC. DEBUGCTL is left out of the
 /// count, as KVM reads it before each entry whether or not the guest has a PMU.
-fn access(cpu: Cpu, number: u32) -> Option<Register> {
-    let register = Register::from_msr(number);
-    if register.is_some_and(|register| register != Register::DebugCtl)
-        || number == msr::IA32_X2APIC_LVT_PMI
-    {
+fn access<R>(cpu: Cpu, number: u32, decode: fn(u32) -> Option<R>) -> Option<R> {
+    let register = decode(number);
+    if register.is_some() && number != msr::IA32_DEBUGCTL || number == msr::IA32_X2APIC_LVT_PMI {
         with_cpu(cpu.id(), |state| state.msr_accesses += 1);
     }
     register
@@ -76,7 +77,11 @@ fn is_nmi_ipi(number: u32, value: u64) -> bool {
 
 /// Reads an MSR, unless it is left to Bochs.
 fn read(cpu: Cpu, number: u32) -> Option<Result<u64, GeneralProtection>> {
-    if let Some(register) = access(cpu, number) {
+    if zen().is_some() {
+        if let Some(register) = access(cpu, number, ZenRegister::from_msr) {
+            return Some(with_pmu(cpu, |pmu| pmu.read_on_zen(register)));
+        }
+    } else if let Some(register) = access(cpu, number, Register::from_msr) {
         return Some(with_pmu(cpu, |pmu| pmu.read(register)));
     }
     if let Some(register) = TraceRegister::from_msr(number) {
@@ -85,8 +90,8 @@ fn read(cpu: Cpu, number: u32) -> Option<Result<u64, GeneralProtection>> {
     Some(Ok(match number {
         msr::IA32_APERF => with_cpu(cpu.id(), |state| state.aperf.read(cpu.executed())),
         msr::IA32_MPERF => with_cpu(cpu.id(), |state| state.mperf.read(cpu.executed())),
-        msr::MSR_RAPL_POWER_UNIT => Rapl::UNITS,
-        msr::MSR_PKG_ENERGY_STATUS => energy::status(cpu),
+        msr::MSR_RAPL_POWER_UNIT | ZEN_POWER_UNIT => Rapl::UNITS,
+        msr::MSR_PKG_ENERGY_STATUS | ZEN_PACKAGE_ENERGY => energy::status(cpu),
         _ => platform::constant_msr(number)?,
     }))
 }
@@ -94,7 +99,11 @@ fn read(cpu: Cpu, number: u32) -> Option<Result<u64, GeneralProtection>> {
 /// Writes an MSR, unless it is left to Bochs. A write takes effect within its own tick: the WRMSR
 /// that starts a counter is counted, and the one that stops it is not.
 fn write(cpu: Cpu, number: u32, value: u64) -> Option<Result<(), GeneralProtection>> {
-    if let Some(register) = access(cpu, number) {
+    if zen().is_some() {
+        if let Some(register) = access(cpu, number, ZenRegister::from_msr) {
+            return Some(with_pmu(cpu, |pmu| pmu.write_on_zen(register, value)));
+        }
+    } else if let Some(register) = access(cpu, number, Register::from_msr) {
         let (outcome, watches) =
             with_pmu(cpu, |pmu| (pmu.write(register, value), pmu.watches_sibling()));
         with_machine(|machine| {
@@ -123,7 +132,11 @@ extern "C" fn rdpmc(cpu: Cpu) {
     if cpu.in_user_mode() && !cpu.user_may_rdpmc() {
         cpu.raise_general_protection();
     }
-    if cpu.in_guest()
+    if cpu.in_svm_guest() {
+        if cpu.vmcb().get(vmcb::INTERCEPTS) & vmcb::INTERCEPT_RDPMC != 0 {
+            cpu.exit_svm_guest(svm::EXIT_RDPMC);
+        }
+    } else if cpu.in_guest()
         && cpu.vmread32(PRIMARY_PROCBASED_EXEC_CONTROLS) & PrimaryControls::RDPMC_EXITING.bits()
             != 0
     {

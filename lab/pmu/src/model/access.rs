@@ -16,6 +16,9 @@ const THRESHOLD_BITS: u64 = 0xffff;
 impl Pmu {
     /// RDPMC, once its privilege check has passed.
     pub fn rdpmc(&self, ecx: u32) -> Result<u64, GeneralProtection> {
+        if self.shape.zen.is_some() {
+            return self.rdpmc_on_zen(ecx);
+        }
         let index = (ecx & 0xffff) as usize;
         self.read(match ecx >> 16 {
             0 => Register::Counter(index),
@@ -134,7 +137,7 @@ impl Pmu {
         if present { Ok(()) } else { Err(GeneralProtection) }
     }
 
-    fn program(&mut self, bit: usize, program: Option<Program>) {
+    pub(super) fn program(&mut self, bit: usize, program: Option<Program>) {
         self.counters[bit].program = program;
         for (set, is_member) in [
             (&mut self.programmed, program.is_some()),

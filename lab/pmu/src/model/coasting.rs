@@ -7,7 +7,7 @@ impl Pmu {
     #[inline]
     pub fn ticks_to_coast(&self) -> u64 {
         let needs_each_tick = !self.every_tick | 1 << TSX_COUNTER;
-        if self.programmed & self.global_ctrl & needs_each_tick != 0
+        if self.programmed & self.global_ctrl & self.on_this_side & needs_each_tick != 0
             || self.pmi_in_flight.is_some()
             || self.records_branches()
             || self.global_status & self.pebs.enabled != 0

@@ -34,18 +34,21 @@ impl Program {
         )
     }
 
-    /// Decodes `IA32_PERFEVTSELx`.
+    /// Decodes `IA32_PERFEVTSELx`, or AMD's `PerfEvtSel`.
     pub(super) fn from_selector(selector: u64, shape: Shape) -> Option<Self> {
         let bit = |index: u32| selector >> index & 1 == 1;
         bit(22).then(|| Self {
-            event: Event::from_code(selector & 0xffff, shape),
+            event: match shape.zen {
+                Some(zen) => Event::from_zen_selector(selector, zen),
+                None => Event::from_code(selector & 0xffff, shape),
+            },
             user: bit(16),
             kernel: bit(17),
             edge: bit(18),
             interrupts: bit(20),
             any_thread: bit(21),
             invert: bit(23),
-            adaptive: bit(34),
+            adaptive: shape.recent && bit(34),
             threshold: selector.to_le_bytes()[3],
         })
     }

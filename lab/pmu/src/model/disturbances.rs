@@ -35,7 +35,8 @@ impl Pmu {
 
     /// Software has unmasked LVTPC.
     pub fn notice_unmasking(&mut self) {
-        if self.global_status & self.interrupting != 0
+        if self.shape.zen.is_none()
+            && self.global_status & self.interrupting != 0
             && self.variation().is_some_and(|variation| variation.raises_on_unmask())
         {
             self.pmi_in_flight.get_or_insert(0);
@@ -45,6 +46,14 @@ impl Pmu {
     /// Lets a disturbance happen, and says whether a PMI reached the local APIC meanwhile.
     pub fn suffer(&mut self, disturbance: Disturbance, user: bool) -> bool {
         match disturbance {
+            // KVM intercepts SMIs, so their handler is part of the host.
+            Disturbance::Smi(ticks) if self.in_guest => {
+                self.change_sides(false);
+                let interrupted = self.run_smi_handler(ticks);
+                self.change_sides(true);
+                interrupted
+            }
+            Disturbance::StatusFlag(_) if self.shape.zen.is_some() => false,
             Disturbance::StatusFlag(bit) => {
                 self.global_status |= 1 << bit;
                 false
@@ -67,8 +76,8 @@ impl Pmu {
         }
         let mut interrupted = false;
         for branch in (0..ticks).map(|tick| tick % 8 == 0) {
-            // SMM runs with architectural LBR turned off.
-            if branch && !self.shape.recent {
+            // Only a model's own stack is known to record in SMM.
+            if branch && !self.shape.recent && self.shape.zen.is_none() {
                 self.take_branch(&Branch {
                     kind: BranchKind::Jump,
                     from: SMRAM + 32,

@@ -1,6 +1,6 @@
 //! What a tick of execution did, and which events that amounts to.
 
-use super::{CacheLevel, Shape};
+use super::{CacheLevel, Shape, Zen};
 
 /// The slots of one cycle.
 pub(super) const PIPELINE_WIDTH: u8 = 4;
@@ -105,6 +105,24 @@ impl Event {
             0x81d0 => Self::Loads,
             0x82d0 => Self::Stores,
             0x83d0 => Self::LoadsAndStores,
+            _ => Self::Unmodelled,
+        }
+    }
+
+    /// An event that has no unit mask ignores those bits.
+    pub(super) fn from_zen_selector(selector: u64, zen: Zen) -> Self {
+        match (selector >> 24 & 0xf00 | selector & 0xff, selector >> 8 & 0xff) {
+            (0x076, _) => Self::Cycles,
+            (0x120, 0x01) if zen == Zen::Four => Self::Cycles,
+            (0x0c0, _) => Self::Instructions,
+            (0x0c2, _) => Self::Branches,
+            (0x0c3, _) => Self::BranchMisses,
+            (0x0c4, _) => Self::NearTakenBranches,
+            (0x0d1, _) => Self::ConditionalBranches,
+            (0x060, 0xff) => Self::CacheReferences,
+            (0x064, 0x09) => Self::CacheMisses,
+            (0x029, 0x01) => Self::Loads,
+            (0x029, 0x02) => Self::Stores,
             _ => Self::Unmodelled,
         }
     }

@@ -1,4 +1,4 @@
-//! Architectural performance monitoring, versions 4 and 5, and beside it RAPL and Intel PT.
+//! Architectural performance monitoring, versions 4 and 5, and beside it RAPL, Intel PT and Zen's PMU.
 //!
 //! The model is strict, because a lenient one would hide a hypervisor's bugs: reserved bits,
 //! read-only registers and absent counters all raise #GP.
@@ -25,6 +25,7 @@ mod tests;
 mod topdown;
 pub mod trace;
 mod variation;
+mod zen;
 
 pub use arch_lbr::ArchLbrRegister;
 use counter::{COUNTER_MASK, Counter};
@@ -40,6 +41,7 @@ pub use register::Register;
 pub use shape::{CoreType, Shape};
 use shape::{FIXED_BASE, METRICS_ENABLED};
 pub use variation::{Disturbance, Variation};
+pub use zen::{BranchRecords, LBR_ENTRIES, Zen, ZenRegister};
 
 const MAX_GENERAL: usize = 8;
 const MAX_FIXED: usize = 4;
@@ -93,6 +95,7 @@ pub struct Pmu {
     debug_ctl: u64,
     lbr: lbr::Stack,
     arch_lbr: arch_lbr::Stack,
+    zen_lbr: zen::Stack,
     ticks_since_branch_record: u64,
     /// The counters that their own control register enables.
     programmed: u64,
@@ -104,6 +107,13 @@ pub struct Pmu {
     every_tick: u64,
     /// Those of them that count what happens in the caches.
     on_caches: u64,
+    /// The counters that are not for the other side alone, be that the guest or the host.
+    on_this_side: u64,
+    /// The even counters that the next one extends.
+    merged: u64,
+    /// Only Zen's PMU knows.
+    in_guest: bool,
+    shared_counters: [u64; zen::SHARED_COUNTERS],
     force_abort: bool,
     smis: u64,
     variation: Option<Variation>,
@@ -137,12 +147,17 @@ impl Pmu {
             debug_ctl: 0,
             lbr: lbr::Stack::default(),
             arch_lbr: arch_lbr::Stack::default(),
+            zen_lbr: zen::Stack::default(),
             ticks_since_branch_record: 0,
             programmed: 0,
             interrupting: 0,
             any_thread: 0,
             every_tick: 0,
             on_caches: 0,
+            on_this_side: u64::MAX,
+            merged: 0,
+            in_guest: false,
+            shared_counters: [0; zen::SHARED_COUNTERS],
             force_abort: false,
             smis: 0,
             variation: None,
@@ -156,6 +171,9 @@ impl Pmu {
     }
 
     fn lbr_is_enabled(&self) -> bool {
+        if self.shape.zen.is_some() {
+            return self.zen_lbr.is_enabled();
+        }
         self.debug_ctl & RECORD_BRANCHES != 0 || self.arch_lbr.is_enabled()
     }
 
@@ -169,7 +187,9 @@ impl Pmu {
         if !self.records_branches() {
             return;
         }
-        if self.shape.recent {
+        if self.shape.zen.is_some() {
+            self.zen_lbr.record(branch);
+        } else if self.shape.recent {
             self.arch_lbr.record(branch, &mut self.ticks_since_branch_record);
         } else {
             self.lbr.record(branch, &mut self.ticks_since_branch_record);
@@ -206,7 +226,7 @@ impl Pmu {
     /// The counters that are counting, laid out as in GLOBAL_CTRL.
     fn running(&self) -> u64 {
         let is_frozen = self.global_status & COUNTERS_FROZEN != 0;
-        if is_frozen { 0 } else { self.programmed & self.global_ctrl }
+        if is_frozen { 0 } else { self.programmed & self.global_ctrl & self.on_this_side }
     }
 
     /// Offers a tick to those of these counters that are running, and returns those for which it
@@ -225,7 +245,7 @@ impl Pmu {
             if bit == SLOTS && self.global_ctrl & METRICS_ENABLED != 0 {
                 self.metrics.count(tick);
             }
-            if wrapped {
+            if wrapped && self.carry(bit) {
                 self.global_status |= 1 << bit;
                 if self.interrupting >> bit & 1 == 1 {
                     self.request_pmi();

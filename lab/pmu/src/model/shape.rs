@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{arch_lbr, lbr, pebs};
+use super::{Zen, arch_lbr, lbr, pebs};
 
 /// The width of every counter, in bits.
 pub const COUNTER_BITS: u32 = 48;
@@ -26,6 +26,8 @@ pub struct Shape {
     pub recent: bool,
     /// Its kind, if it is a core of a hybrid CPU.
     pub hybrid: Option<CoreType>,
+    /// Its generation, if it is AMD's.
+    pub zen: Option<Zen>,
 }
 
 /// A kind of core, by its number in CPUID leaf 0x1A.
@@ -47,6 +49,7 @@ impl Shape {
         force_abort: true,
         recent: false,
         hybrid: None,
+        zen: None,
     };
 
     /// Perfmon v5, with eight general and four fixed counters, and `PERF_METRICS`.
@@ -58,6 +61,7 @@ impl Shape {
         force_abort: false,
         recent: false,
         hybrid: None,
+        zen: None,
     };
 
     /// The whole PMU of Sapphire Rapids.
@@ -65,6 +69,19 @@ impl Shape {
 
     /// Alder Lake's performance core, whose PMU is that of Sapphire Rapids.
     pub const ALDER_LAKE: Self = Self { hybrid: Some(CoreType::Performance), ..Self::SAPPHIRE };
+
+    /// Six counters, and nothing else.
+    pub const ZEN_2: Self = Self {
+        version: 0,
+        general: 6,
+        fixed: 0,
+        force_abort: false,
+        zen: Some(Zen::Two),
+        ..Self::SKYLAKE
+    };
+
+    /// Six counters with global registers, and branch records.
+    pub const ZEN_4: Self = Self { zen: Some(Zen::Four), ..Self::ZEN_2 };
 
     const GRACEMONT: Self = Self {
         general: 6,
@@ -164,8 +181,10 @@ impl FromStr for Shape {
             "icelake" => Ok(Self::ICELAKE),
             "sapphire" => Ok(Self::SAPPHIRE),
             "alderlake" => Ok(Self::ALDER_LAKE),
+            "zen2" => Ok(Self::ZEN_2),
+            "zen4" => Ok(Self::ZEN_4),
             _ => Err(format!(
-                "{name:?} is not a PMU shape: use skylake, icelake, sapphire or alderlake"
+                "{name:?} is not a PMU shape: use skylake, icelake, sapphire, alderlake, zen2 or zen4"
             )),
         }
     }

@@ -4,16 +4,26 @@ use std::fmt::{Debug, Write};
 use std::fs;
 
 use anyhow::{Result, ensure};
-use nmi_router::{EntryFact, Fact, Facts, NmiFact, Route, Veto, route, veto_direct};
+use nmi_router::{
+    EntryFact, Fact, Facts, NmiFact, Route, SvmFact, SvmRoute, Veto, route, route_on_svm,
+    veto_direct,
+};
 
 const HEADER: &str = "kernel-shim/src/common/vpmu_rules.h";
 
-type RouteFlag = (&'static str, fn(Route) -> bool);
-const ROUTE_FLAGS: [RouteFlag; 4] = [
+type RouteFlag<R> = (&'static str, fn(R) -> bool);
+const ROUTE_FLAGS: [RouteFlag<Route>; 4] = [
     ("VPMU_ROUTE_INJECT_PMI", |route| route.inject_pmi),
     ("VPMU_ROUTE_INJECT_NMI", |route| route.inject_nmi),
     ("VPMU_ROUTE_CLAIM", |route| route.claim),
     ("VPMU_ROUTE_RESTORE_LVTPC", |route| route.restore_lvtpc),
+];
+
+const SVM_ROUTE_FLAGS: [RouteFlag<SvmRoute>; 4] = [
+    ("VPMU_ROUTE_INJECT_PMI", |route| route.inject_pmi),
+    ("VPMU_ROUTE_DEFER_PMI", |route| route.defer_pmi),
+    ("VPMU_ROUTE_CLAIM", |route| route.claim),
+    ("VPMU_ROUTE_EXCUSE", |route| route.excuse),
 ];
 
 pub fn write() -> Result<()> {
@@ -67,9 +77,9 @@ fn define_table<F: Fact>(
     Ok(writeln!(out, "}};\n")?)
 }
 
-fn route_flags(facts: Facts<NmiFact>) -> String {
-    let holds = |&(name, is_set): &RouteFlag| is_set(route(facts)).then_some(name);
-    let set: Vec<_> = ROUTE_FLAGS.iter().filter_map(holds).collect();
+fn route_flags<R: Copy>(flags: &[RouteFlag<R>], route: R) -> String {
+    let holds = |&(name, is_set): &RouteFlag<R>| is_set(route).then_some(name);
+    let set: Vec<_> = flags.iter().filter_map(holds).collect();
     if set.is_empty() { "0".into() } else { set.join(" | ") }
 }
 
@@ -91,11 +101,19 @@ fn header() -> Result<String> {
     );
 
     define_facts::<NmiFact>(&mut out, "VPMU_NMI")?;
-    for (bit, (name, _)) in ROUTE_FLAGS.iter().enumerate() {
+    define_facts::<SvmFact>(&mut out, "VPMU_SVM")?;
+    let mut names = ROUTE_FLAGS.map(|flag| flag.0).to_vec();
+    names.extend(Vec::from_iter(
+        SVM_ROUTE_FLAGS.iter().map(|flag| flag.0).filter(|name| !names.contains(name)),
+    ));
+    for (bit, name) in names.iter().enumerate() {
         writeln!(out, "#define {name} BIT({bit})")?;
     }
     out += "\n";
-    define_table(&mut out, "vpmu_nmi_routes", route_flags)?;
+    define_table(&mut out, "vpmu_nmi_routes", |facts| route_flags(&ROUTE_FLAGS, route(facts)))?;
+    define_table(&mut out, "vpmu_svm_routes", |facts| {
+        route_flags(&SVM_ROUTE_FLAGS, route_on_svm(facts))
+    })?;
 
     define_facts::<EntryFact>(&mut out, "VPMU_ENTRY")?;
     out += "enum vpmu_veto {\n";

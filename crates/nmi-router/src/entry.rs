@@ -10,7 +10,8 @@ pub enum EntryFact {
     PmiArmed,
     /// The guest's LVTPC asks for an NMI.
     LvtpcInNmiMode,
-    /// KVM is injecting an NMI, or waits to.
+    /// KVM is injecting an NMI, or waits to. On AMD it also holds while KVM knows the guest to be in
+    /// its handler, as no entry can block real NMIs there.
     NmiPending,
     /// The vCPU is in system management mode.
     InSmm,

@@ -17,7 +17,9 @@
 mod entry;
 mod facts;
 mod nmi;
+mod svm;
 
 pub use entry::{EntryFact, Veto, veto_direct};
 pub use facts::{Fact, Facts};
 pub use nmi::{NmiFact, Route, route};
+pub use svm::{SvmFact, SvmRoute, route_on_svm};

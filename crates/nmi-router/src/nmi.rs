@@ -1,4 +1,4 @@
-//! Who gets an NMI that has reached the host.
+//! Who gets an NMI that has reached an Intel host.
 
 use crate::{Fact, Facts};
 

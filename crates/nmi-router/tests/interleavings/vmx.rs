@@ -1,4 +1,4 @@
-//! Checks the routing rules against every interleaving of one CPU's events.
+//! Intel's machine, where a PMI masks LVTPC.
 //!
 //! The model has two VMs and the host, with a PMU, a local APIC and an NMI latch as the SDM gives
 //! them, and the steps of the shim around its two decisions, which are the crate's real functions.
@@ -6,12 +6,10 @@
 //! that sees its overflow, or else of the next VM's load, and that an NMI which trails the mask of
 //! LVTPC arrives within a put, a VM entry, or the shim's wait for it.
 
-use nmi_router::{EntryFact, Facts, NmiFact, route, veto_direct};
+use nmi_router::{EntryFact, NmiFact, route, veto_direct};
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
-const VMS: [usize; 2] = [0, 1];
-const MAX_OVERFLOWS: u8 = 3;
-const MAX_HOST_NMIS: u8 = 2;
+use crate::{MAX_HOST_NMIS, MAX_OVERFLOWS, PAIRS_OF_MODES, VMS, facts, search};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Vm {
@@ -132,16 +130,8 @@ enum Safeguard {
 }
 
 struct Machine {
-    /// Whether each VM's mode is direct, or else deferred.
     direct: [bool; 2],
     without: Option<Safeguard>,
-}
-
-fn facts<F: nmi_router::Fact>(observed: &[(F, bool)]) -> Facts<F> {
-    observed
-        .iter()
-        .filter(|(_, holds)| *holds)
-        .fold(Facts::none(), |facts, &(fact, _)| facts.with(fact))
 }
 
 impl Cpu {
@@ -425,12 +415,8 @@ impl Model for Machine {
 
 #[test]
 fn every_interleaving_keeps_the_properties_in_every_pair_of_modes() {
-    for direct in [[true, true], [true, false], [false, false]] {
-        let checker = Machine { direct, without: None }
-            .checker()
-            .finish_when(HasDiscoveries::AnyFailures)
-            .spawn_bfs()
-            .join();
+    for direct in PAIRS_OF_MODES {
+        let checker = search(Machine { direct, without: None }, HasDiscoveries::AnyFailures);
         checker.assert_properties();
         println!("{direct:?}: {} states", checker.unique_state_count());
     }
@@ -452,8 +438,7 @@ fn leaving_out_any_safeguard_breaks_the_property_that_it_is_for() {
         (Safeguard::Replay, "no host NMI with context is lost"),
     ] {
         let machine = Machine { direct: [true, true], without: Some(safeguard) };
-        let until_broken = HasDiscoveries::AllOf([property].into());
-        let checker = machine.checker().finish_when(until_broken).spawn_bfs().join();
+        let checker = search(machine, HasDiscoveries::AllOf([property].into()));
         assert!(checker.discovery(property).is_some(), "{safeguard:?}");
     }
 }

@@ -11,6 +11,7 @@
 #include <linux/version.h>
 
 #include <asm/msr.h>
+#include <asm/svm.h>
 
 #if LINUX_VERSION_MAJOR == 6 && LINUX_VERSION_PATCHLEVEL == 12
 
@@ -89,6 +90,20 @@ static inline void vpmu_hrtimer_setup(struct hrtimer *timer,
 
 #else
 #error "The shim needs Linux 6.12, or 7.0 to 7.3"
+#endif
+
+#ifdef SVM_MISC2_ENABLE_V_LBR
+#define VPMU_LBR_VIRTUALIZATION		SVM_MISC2_ENABLE_V_LBR
+#define vpmu_vmcb_extensions(vmcb)	((vmcb)->control.misc_ctl2)
+#else
+#define VPMU_LBR_VIRTUALIZATION		LBR_CTL_ENABLE_MASK
+#define vpmu_vmcb_extensions(vmcb)	((vmcb)->control.virt_ext)
+#endif
+
+#ifdef CONFIG_KVM_AMD_SEV
+#define vpmu_is_sev_guest(vcpu)		(to_kvm_svm((vcpu)->kvm)->sev_info.active)
+#else
+#define vpmu_is_sev_guest(vcpu)		false
 #endif
 
 #if LINUX_VERSION_MAJOR < 7 || LINUX_VERSION_PATCHLEVEL < 2

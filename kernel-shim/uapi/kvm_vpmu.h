@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 WITH Linux-syscall-note */
 /*
- * PMU passthrough for KVM on Intel, and tracing of address spaces on Intel and AMD.
+ * PMU passthrough for KVM, and tracing of address spaces.
  *
  * The capability and ioctl numbers are private, so user space must find the
  * capability before it uses the rest.  Each struct has its size stated, and
@@ -31,7 +31,7 @@
 /* On /dev/kvm, with the address of a struct kvm_vpmu_info. */
 #define KVM_VPMU_QUERY			_IO(KVMIO, 0xf8)
 
-/* On a vCPU.  Returns a file in the format of KVM_GET_STATS_FD. */
+/* On a vCPU.  Returns a file in the format of KVM_GET_STATS_FD.  Exits go by VMX's reasons. */
 #define KVM_VPMU_GET_STATS_FD		_IO(KVMIO, 0xf9)
 
 /*
@@ -65,12 +65,15 @@
 #define KVM_VPMU_REFUSED_NO_RAWIO	13
 #define KVM_VPMU_REFUSED_SCOPE		14
 #define KVM_VPMU_REFUSED_FEATURE	15
+#define KVM_VPMU_REFUSED_NOT_ZEN	16
 
 /*
  * What a VM can have beside the counters.  With any of them, each vCPU's CPUID
  * must show perfmon v5 and all of KVM's counters, and may show the features.  The
  * shim adds them to what the guest reads in IA32_PERF_CAPABILITIES, and serves
  * their MSRs to the guest and to user space.  Under emulation they stand still.
+ *
+ * AMD has only the first, which is LbrExtV2 there and needs PerfMonV2 in CPUID.
  */
 #define KVM_VPMU_FEATURE_ARCH_LBR	_BITUL(0)
 /* Fixed counter 3 and PERF_METRICS. */
@@ -124,7 +127,7 @@ struct kvm_vpmu_info {
 
 #define KVM_VPMU_PMI_TRAPPED		0
 #define KVM_VPMU_PMI_DIRECT		1
-/* Also lets the guest write LVTPC and the selectors.  Needs CAP_SYS_RAWIO. */
+/* Also lets the guest write LVTPC, and on Intel the selectors.  Needs CAP_SYS_RAWIO. */
 #define KVM_VPMU_PMI_TRUSTED		2
 
 #define KVM_VPMU_SCOPE_GUEST		0

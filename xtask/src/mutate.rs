@@ -48,8 +48,8 @@ const MUTATIONS: &[Mutation] = &[
     Mutation {
         safeguard: "skid-wait",
         file: "common/vpmu_lvtpc.c",
-        original: "\tawait_skidding_pmi(vcpu);",
-        replacement: "\t(void)await_skidding_pmi;",
+        original: "\tvpmu_await_skidding_pmi(vcpu);",
+        replacement: "",
         scenario: "safeguards::pmis_that_skid_past_a_put_are_not_lost",
         symptom: "FAIL",
     },

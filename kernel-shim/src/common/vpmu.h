@@ -6,9 +6,9 @@
  * struct kvm_pmu stays the home of the guest's registers.  While the guest has
  * a counter enabled they are loaded into the hardware at VM entry, and stay
  * there across exits until the vCPU is put.  The hardware then holds the truth
- * for the counters and GLOBAL_STATUS; the selectors, unless the guest is trusted
- * with them, and GLOBAL_CTRL, which every exit stores, are current in struct
- * kvm_pmu.
+ * for the counters and GLOBAL_STATUS.  The selectors, unless the guest is trusted
+ * with them, are current in struct kvm_pmu.  So is Intel's GLOBAL_CTRL, which
+ * every exit stores.
  *
  * The common code is part of kvm.ko.  KVM and the vendors' code call it directly,
  * and it reaches a vendor only through struct vpmu_ops.  That is not part of
@@ -29,6 +29,7 @@
 
 #define VPMU_NR_EXIT_REASONS		96
 #define VPMU_MAX_FILTER_EVENTS		64
+#define VPMU_MSR_LVTPC			(APIC_BASE_MSR + (APIC_LVTPC >> 4))
 
 /* The features of a guest's PMU that can be in the hardware.  A u8 holds a set of them. */
 #define VPMU_COUNTERS			BIT(0)
@@ -127,6 +128,10 @@ struct vpmu_vcpu {
 	bool direct;
 	/* A PMI has masked LVTPC, and the guest has not written it since. */
 	bool pmi_in_service;
+	/* On AMD: the host has taken a PMI for the guest since the last entry. */
+	bool pmi_was_taken;
+	/* On AMD: the guest's handler held an NMI back, which may have been a PMI. */
+	bool pmi_is_deferred;
 	/* VPMU_ENTRY_LINT1_UNMASKED, if that held on the CPU of the last load. */
 	u8 lint1_fact;
 
@@ -166,15 +171,17 @@ struct vpmu_params {
 	bool ignore_lint1;
 	unsigned int nr_allowed;
 	unsigned int nr_denied;
-	u16 allowed[VPMU_MAX_FILTER_EVENTS];
-	u16 denied[VPMU_MAX_FILTER_EVENTS];
+	/* The bits of a selector that name its event. */
+	u64 event_bits;
+	u64 allowed[VPMU_MAX_FILTER_EVENTS];
+	u64 denied[VPMU_MAX_FILTER_EVENTS];
 };
 
 struct vpmu_ops {
 	/* Whether CR3 writes can be trapped.  It is NULL if they never can. */
 	bool (*can_trace)(struct kvm_vcpu *vcpu);
 
-	/* A vendor without passthrough leaves the rest NULL. */
+	/* Without passthrough the rest are NULL.  One that is NULL does nothing, and gives zero. */
 	u32 (*refusal_of_mode)(u32 mode);
 	/* Names what the guest has been shown that passthrough cannot provide, or gives NULL. */
 	const char *(*obstacle)(struct kvm_vcpu *vcpu);
@@ -193,6 +200,11 @@ struct vpmu_ops {
 	/* May be called in an NMI. */
 	bool (*overflow_is_pending)(struct kvm_vcpu *vcpu);
 
+	/* A vendor whose PMIs leave LVTPC unmasked routes NMIs itself, by the guest's overflows. */
+	u8 (*overflows)(struct kvm_vcpu *vcpu);
+	int (*start_nmi_handlers)(void);
+	void (*stop_nmi_handlers)(void);
+
 	/* KVM is about to emulate an access to this MSR. */
 	void (*prepare_access)(struct kvm_vcpu *vcpu, u32 msr);
 	/* Serves RDPMC of a counter that KVM does not know, or returns false. */
@@ -206,17 +218,18 @@ struct vpmu_ops {
 	op(can_trace) op(refusal_of_mode) op(obstacle) op(is_tied_to_provider)		\
 	op(change_mode) op(host_is_tracing) op(load) op(save) op(start_counters)	\
 	op(overflow_is_pending) op(prepare_access) op(read_counter) op(program_counters)	\
-	op(count_emulated)
+	op(count_emulated) op(overflows) op(start_nmi_handlers) op(stop_nmi_handlers)
 
 struct vpmu_vendor {
 	struct module *owner;
 	struct vpmu_ops ops;
-	/* NULL if the vendor has none.  Their filter holds even without passthrough. */
+	/* Their filter holds even without passthrough. */
 	const struct vpmu_params *params;
 
 	/* The PMU as it is, before KVM cuts it down.  On a hybrid CPU, what all cores have. */
 	struct x86_pmu_capability pmu;
 	u32 eventsel_base;
+	u32 eventsel_stride;
 
 	/* As in struct kvm_vpmu_info. */
 	struct kvm_vpmu_core cores[KVM_VPMU_NR_CORE_TYPES];
@@ -293,6 +306,7 @@ static __always_inline void vpmu_count_exit(struct vpmu_vcpu *vpmu, u32 reason)
 
 /* vpmu_lvtpc.c: LVTPC, and the PMI that it is armed for */
 void vpmu_lvtpc_load(struct kvm_vcpu *vcpu);
+void vpmu_await_skidding_pmi(struct kvm_vcpu *vcpu);
 void vpmu_lvtpc_put(struct kvm_vcpu *vcpu);
 void vpmu_hand_back_lvtpc(struct kvm_vcpu *vcpu);
 void vpmu_lvtpc_written(struct kvm_vcpu *vcpu);
@@ -304,6 +318,7 @@ int vpmu_nmi_start(void);
 void vpmu_nmi_stop(void);
 void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu);
 void vpmu_unblock_nmis(void);
+void vpmu_send_own_nmi(void);
 void vpmu_send_replay(void);
 
 /* vpmu_replay.c: the host's NMIs that a guest swallows */
@@ -372,5 +387,6 @@ void kvm_pmu_release_event(struct kvm_pmc *pmc);
 /* The kernel has these if it has perf-lend.patch. */
 int x86_pmu_lend(void (*reclaim)(void));
 void x86_pmu_return(void);
+bool x86_pmu_can_lend(void);
 
 #endif /* __KVM_X86_VPMU_H */

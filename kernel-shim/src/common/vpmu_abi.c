@@ -308,7 +308,6 @@ void vpmu_vcpu_precreate(struct kvm *kvm)
 	else
 		WRITE_ONCE(to_vpmu_vm(kvm)->mode, mode);
 }
-EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_vcpu_precreate);
 
 void vpmu_init(const struct vpmu_vendor *vendor)
 {

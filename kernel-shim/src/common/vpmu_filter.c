@@ -7,7 +7,7 @@
  */
 #include "vpmu.h"
 
-static bool contains(const u16 *events, unsigned int count, u16 event)
+static bool contains(const u64 *events, unsigned int count, u64 event)
 {
 	while (count--) {
 		if (events[count] == event)
@@ -19,11 +19,9 @@ static bool contains(const u16 *events, unsigned int count, u16 event)
 /* KVM gives each fixed counter the selector of its event, so one test serves both kinds. */
 bool vpmu_host_allows(struct kvm_pmc *pmc)
 {
-	u16 event = pmc->eventsel & (ARCH_PERFMON_EVENTSEL_EVENT | ARCH_PERFMON_EVENTSEL_UMASK);
 	const struct vpmu_params *params = vpmu_vendor.params;
+	u64 event = pmc->eventsel & params->event_bits;
 
-	if (!params)
-		return true;
 	if (params->nr_allowed && !contains(params->allowed, params->nr_allowed, event))
 		return false;
 	return !contains(params->denied, params->nr_denied, event);

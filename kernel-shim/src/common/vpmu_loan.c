@@ -13,20 +13,33 @@
 
 static typeof(x86_pmu_lend) *perf_lend __read_mostly;
 static typeof(x86_pmu_return) *perf_return __read_mostly;
+static bool shares_pmu __read_mostly;
 
 /* These are looked up and not linked, so that one build of the module fits either kernel. */
 void vpmu_loan_init(void)
 {
-	if (VPMU_HAS_GUEST_CONTEXT)
+	bool is_intel = !boot_cpu_has(X86_FEATURE_SVM);
+	typeof(x86_pmu_can_lend) *can_lend;
+
+	/* Perf steps aside only where KVM's own mediated vPMU could run, which needs Zen 4. */
+	if (VPMU_HAS_GUEST_CONTEXT) {
+		shares_pmu = is_intel || boot_cpu_has(X86_FEATURE_PERFMON_V2);
+		return;
+	}
+
+	/* The patch's first release lacks this, and knows only Intel's PMU. */
+	can_lend = symbol_get(x86_pmu_can_lend);
+	if (can_lend ? !can_lend() : !is_intel)
 		return;
 
 	perf_lend = symbol_get(x86_pmu_lend);
 	perf_return = symbol_get(x86_pmu_return);
+	shares_pmu = perf_lend;
 }
 
 bool vpmu_shares_pmu(void)
 {
-	return VPMU_HAS_GUEST_CONTEXT || perf_lend;
+	return shares_pmu;
 }
 
 /* Returns how many of the host's events are left in this CPU's registers, or -EBUSY. */

@@ -146,13 +146,14 @@ EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_lvtpc_load);
  * A counter that overflowed just before the exit may not have interrupted yet.
  * Masking would drop that PMI, and handing LVTPC back would give it to the host.
  */
-static void await_skidding_pmi(struct kvm_vcpu *vcpu)
+void vpmu_await_skidding_pmi(struct kvm_vcpu *vcpu)
 {
 	int left = vpmu_call(overflow_is_pending)(vcpu) ? MAX_SKID_US : 0;
 
-	while (left-- && this_cpu_read(vpmu_cpu.armed))
+	while (left-- && this_cpu_read(vpmu_cpu.armed) && !READ_ONCE(to_vpmu(vcpu)->pmi_was_taken))
 		udelay(1);
 }
+EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_await_skidding_pmi);
 
 /* LVTPC stays armed until it is handed back, for the NMI of a PMI that beat the mask. */
 void vpmu_lvtpc_put(struct kvm_vcpu *vcpu)
@@ -161,7 +162,7 @@ void vpmu_lvtpc_put(struct kvm_vcpu *vcpu)
 	if (!this_cpu_read(vpmu_cpu.armed))
 		return;
 
-	await_skidding_pmi(vcpu);
+	vpmu_await_skidding_pmi(vcpu);
 	set_lvtpc_mask(true);
 }
 EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_lvtpc_put);

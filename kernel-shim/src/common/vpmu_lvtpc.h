@@ -3,15 +3,18 @@
  * PMU passthrough: the state of LVTPC, and the steps that entries and exits inline.
  *
  * While a guest's PMU is loaded the hardware's LVTPC is in NMI mode, and the
- * guest controls only its mask.  The local APIC sets that mask when it delivers
- * a PMI, so each arming yields at most one.  It reaches the guest by one of
- * three routes: directly, if NMI exiting is off; by an NMI exit; or, if it skids
- * past an exit, through the host's NMI handlers.
+ * guest controls only its mask.  Intel's local APIC sets that mask when it delivers
+ * a PMI, so each arming yields at most one.  AMD's does not, and stays armed.
+ *
+ * A PMI reaches the guest by one of three routes: directly, if NMI exiting is off;
+ * by an NMI exit; or, if it skids past an exit, through the host's NMI handlers.
  *
  * The decisions are tables in vpmu_rules.h.  The shim gathers facts and acts.
  */
 #ifndef __KVM_X86_VPMU_LVTPC_H
 #define __KVM_X86_VPMU_LVTPC_H
+
+#include <linux/delay.h>
 
 #include <asm/apic.h>
 #include <asm/tsc.h>
@@ -25,6 +28,9 @@
 /* These are longer than an NMI takes to arrive, and short enough to spin for. */
 #define USUAL_SKID_US		1
 #define MAX_SKID_US		20
+#define MAX_SELF_NMI_US		1000
+
+#define VPMU_NMI_HANDLER_NAME	"kvm-vpmu"
 
 /* What it means if the armed LVTPC turns up masked. */
 enum pmi_path {
@@ -49,6 +55,11 @@ struct vpmu_cpu {
 	/* The vCPU that left with LVTPC armed, and the TSC when it did. */
 	struct kvm_vcpu *departed;
 	u64 departed_at;
+	/* On AMD: the overflows that the shim's own NMI cannot be for, and the TSC after a probe. */
+	u8 old_overflows;
+	u64 own_nmi_at;
+	/* On AMD: the NMI in progress must not pass for an unknown one. */
+	bool excuses_nmi;
 	struct hrtimer replay_timer;
 	bool replay_due;
 };
@@ -69,7 +80,7 @@ static __always_inline u32 read_lvt(u32 reg)
 static __always_inline void write_lvtpc(u32 lvtpc)
 {
 	if (likely(x2apic_mode))
-		vpmu_wrmsr_untraced(APIC_BASE_MSR + (APIC_LVTPC >> 4), lvtpc);
+		vpmu_wrmsr_untraced(VPMU_MSR_LVTPC, lvtpc);
 	else
 		apic->write(APIC_LVTPC, lvtpc);
 }
@@ -94,6 +105,41 @@ static inline bool guest_left_within(u64 us)
 {
 	return this_cpu_read(vpmu_cpu.departed) &&
 	       (rdtsc() - this_cpu_read(vpmu_cpu.departed_at)) * USEC_PER_MSEC < us * tsc_khz;
+}
+
+/* Called in the NMI of a PMI. */
+static __always_inline void request_pmi(struct kvm_vcpu *vcpu)
+{
+	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
+
+	kvm_make_request(KVM_REQ_PMI, vcpu);
+	if (kvm_handling_nmi_from_guest(vcpu)) {
+		vpmu->stats.pmis_trapped++;
+		return;
+	}
+
+	/*
+	 * The vCPU may be past its last look at requests, on its way into the
+	 * guest or to sleep.  The irq_work's self-IPI undoes the one, and its
+	 * callback the other.
+	 */
+	vpmu->stats.pmis_reinjected++;
+	irq_work_queue(&vpmu->kick);
+}
+
+static inline void forget_own_nmi(void)
+{
+	this_cpu_write(vpmu_cpu.replaying, false);
+	this_cpu_write(vpmu_cpu.old_overflows, 0);
+}
+
+static inline bool await_nmi(unsigned int us)
+{
+	u64 start = rdtsc(), patience = (u64)us * tsc_khz / USEC_PER_MSEC;
+
+	while (!this_cpu_read(vpmu_cpu.nmi_seen) && rdtsc() - start < patience)
+		cpu_relax();
+	return this_cpu_read(vpmu_cpu.nmi_seen);
 }
 
 /*
@@ -200,15 +246,14 @@ static __always_inline bool vpmu_take_lone_pmi(struct kvm_vcpu *vcpu)
 {
 	u32 *guest_lvtpc = vcpu->arch.apic->regs + APIC_LVTPC;
 
-	/* Only on Intel's CPUs does a PMI mask LVTPC. */
 	if (READ_ONCE(vcpu->requests) != BIT_ULL(KVM_REQ_PMI & KVM_REQUEST_MASK) ||
 	    (*guest_lvtpc & (APIC_MODE_MASK | APIC_LVT_MASKED)) != APIC_DM_NMI ||
-	    !guest_cpuid_is_intel_compatible(vcpu) || vcpu->arch.nmi_pending ||
-	    vcpu->guest_debug || is_smm(vcpu))
+	    vcpu->arch.nmi_pending || vcpu->guest_debug || is_smm(vcpu))
 		return false;
 
 	kvm_clear_request(KVM_REQ_PMI, vcpu);
-	*guest_lvtpc |= APIC_LVT_MASKED;
+	if (guest_cpuid_is_intel_compatible(vcpu))
+		*guest_lvtpc |= APIC_LVT_MASKED;
 	return true;
 }
 

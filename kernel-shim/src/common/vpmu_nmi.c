@@ -1,14 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* PMU passthrough: who gets each NMI that reaches the host. */
+/* PMU passthrough: who gets each NMI that reaches the host, where a PMI masks LVTPC. */
 #include <linux/delay.h>
 
 #include <asm/nmi.h>
 #include <asm/sync_core.h>
 
 #include "vpmu_lvtpc.h"
-
-#define NMI_HANDLER_NAME	"kvm-vpmu"
-#define MAX_SELF_NMI_US		1000
 
 static void kick_vcpu(struct irq_work *work)
 {
@@ -17,24 +14,9 @@ static void kick_vcpu(struct irq_work *work)
 
 static void forward_pmi(struct kvm_vcpu *vcpu)
 {
-	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
-
 	this_cpu_write(vpmu_cpu.armed, NULL);
-	WRITE_ONCE(vpmu->pmi_in_service, true);
-	kvm_make_request(KVM_REQ_PMI, vcpu);
-
-	if (kvm_handling_nmi_from_guest(vcpu)) {
-		vpmu->stats.pmis_trapped++;
-		return;
-	}
-
-	/*
-	 * The vCPU may be past its last look at requests, on its way into the
-	 * guest or to sleep.  The irq_work's self-IPI undoes the one, and its
-	 * callback the other.
-	 */
-	vpmu->stats.pmis_reinjected++;
-	irq_work_queue(&vpmu->kick);
+	WRITE_ONCE(to_vpmu(vcpu)->pmi_in_service, true);
+	request_pmi(vcpu);
 }
 
 static int vpmu_handle_nmi(unsigned int type, struct pt_regs *regs)
@@ -72,27 +54,38 @@ static int vpmu_handle_nmi(unsigned int type, struct pt_regs *regs)
 	return route & VPMU_ROUTE_CLAIM ? NMI_HANDLED : NMI_DONE;
 }
 
-/* Has this CPU take an NMI, in the host, before this returns. */
-void vpmu_send_replay(void)
+/* Sends this CPU an NMI, which the shim claims until it forgets it. */
+void vpmu_send_own_nmi(void)
 {
-	int waited = 0;
+	struct kvm_vcpu *vcpu = this_cpu_read(vpmu_cpu.armed);
+	u8 overflows = vcpu ? vpmu_call(overflows)(vcpu) : 0;
 
 	lockdep_assert_irqs_disabled();
 
-	/* Otherwise a PMI that the guest is still handling would be raised again. */
-	vpmu_notice_direct_pmi();
+	/* An overflow that has had the time to interrupt is no reason to pass this NMI on. */
+	if (overflows)
+		vpmu_await_skidding_pmi(vcpu);
+	this_cpu_write(vpmu_cpu.old_overflows, overflows);
 
 	this_cpu_write(vpmu_cpu.replaying, true);
 	this_cpu_write(vpmu_cpu.nmi_seen, false);
 	apic->send_IPI_mask(cpumask_of(smp_processor_id()), NMI_VECTOR);
+}
+EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_send_own_nmi);
+
+/* Has this CPU take an NMI, in the host, before this returns. */
+void vpmu_send_replay(void)
+{
+	/* Otherwise a PMI that the guest is still handling would be raised again. */
+	vpmu_notice_direct_pmi();
 
 	/* The NMI must arrive before the next entry, or the guest gets this one too. */
-	while (!this_cpu_read(vpmu_cpu.nmi_seen) && waited++ < MAX_SELF_NMI_US)
-		udelay(1);
+	vpmu_send_own_nmi();
+	await_nmi(MAX_SELF_NMI_US);
 
 	/* The NMI that came may have been another, with ours just behind it. */
 	udelay(USUAL_SKID_US);
-	this_cpu_write(vpmu_cpu.replaying, false);
+	forget_own_nmi();
 }
 
 /*
@@ -118,11 +111,18 @@ void vpmu_nmi_vcpu_init(struct kvm_vcpu *vcpu)
 
 int vpmu_nmi_start(void)
 {
+	if (vpmu_vendor.ops.start_nmi_handlers)
+		return vpmu_call(start_nmi_handlers)();
+
 	/* Ours comes first, as perf's handler unmasks LVTPC whatever the NMI was for. */
-	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, NMI_FLAG_FIRST, NMI_HANDLER_NAME);
+	return register_nmi_handler(NMI_LOCAL, vpmu_handle_nmi, NMI_FLAG_FIRST,
+				    VPMU_NMI_HANDLER_NAME);
 }
 
 void vpmu_nmi_stop(void)
 {
-	unregister_nmi_handler(NMI_LOCAL, NMI_HANDLER_NAME);
+	if (vpmu_vendor.ops.stop_nmi_handlers)
+		vpmu_call(stop_nmi_handlers)();
+	else
+		unregister_nmi_handler(NMI_LOCAL, VPMU_NMI_HANDLER_NAME);
 }

@@ -13,10 +13,15 @@
 static DEFINE_MUTEX(ownership_lock);
 static unsigned int nr_vms;
 
+static u32 eventsel(u32 index)
+{
+	return vpmu_vendor.eventsel_base + index * vpmu_vendor.eventsel_stride;
+}
+
 static void release_eventsels(u32 count)
 {
 	while (count--)
-		release_evntsel_nmi(vpmu_vendor.eventsel_base + count);
+		release_evntsel_nmi(eventsel(count));
 }
 
 /*
@@ -31,7 +36,7 @@ static bool reserve_eventsels(void)
 	lockdep_assert_held(&ownership_lock);
 
 	for (i = 0; i < vpmu_vendor.pmu.num_counters_gp; i++) {
-		if (!reserve_evntsel_nmi(vpmu_vendor.eventsel_base + i)) {
+		if (!reserve_evntsel_nmi(eventsel(i))) {
 			release_eventsels(i);
 			return false;
 		}
@@ -41,18 +46,19 @@ static bool reserve_eventsels(void)
 
 static void leave_perf(void)
 {
-	if (vpmu_shares_pmu())
-		vpmu_reclaim_stop();
-	else
+	if (!vpmu_shares_pmu())
 		release_eventsels(vpmu_vendor.pmu.num_counters_gp);
 }
 
 static bool take_for_first_vm(void)
 {
-	if (vpmu_shares_pmu() ? vpmu_reclaim_start() : !reserve_eventsels())
+	if (!vpmu_shares_pmu() && !reserve_eventsels())
 		return false;
-	if (!vpmu_nmi_start())
-		return true;
+	if (!vpmu_reclaim_start()) {
+		if (!vpmu_nmi_start())
+			return true;
+		vpmu_reclaim_stop();
+	}
 
 	leave_perf();
 	return false;
@@ -79,6 +85,7 @@ void vpmu_release_pmu(struct vpmu_vm *vm)
 		return;
 
 	vpmu_replay_drain();
+	vpmu_reclaim_stop();
 	leave_perf();
 	vpmu_nmi_stop();
 }

@@ -111,6 +111,8 @@ void vpmu_settle_pmi(struct kvm_vcpu *vcpu)
 
 	vpmu_put(vcpu);
 
+	if (xchg(&to_vpmu(vcpu)->pmi_is_deferred, false) && vpmu_call(overflows)(vcpu))
+		kvm_make_request(KVM_REQ_PMI, vcpu);
 	if (kvm_check_request(KVM_REQ_PMI, vcpu))
 		kvm_pmu_deliver_pmi(vcpu);
 	if (to_vpmu(vcpu)->pmi_in_service)

@@ -8,8 +8,6 @@
 
 #define DECODED_MOV BIT_ULL(63)
 
-VPMU_CHECK_LAYOUT(struct vcpu_svm, struct kvm_svm);
-
 /* The intercept is set in vmcb01 only, and CR3 must be readable. */
 static bool can_trace(struct kvm_vcpu *vcpu)
 {
@@ -18,17 +16,9 @@ static bool can_trace(struct kvm_vcpu *vcpu)
 }
 
 /* CPUID is searched here alone, as that must not be done with interrupts off. */
-static bool can_start_trace(struct kvm_vcpu *vcpu)
+bool svm_vpmu_can_trace(struct kvm_vcpu *vcpu)
 {
 	return !vpmu_guest_has(vcpu, X86_FEATURE_SVM) && can_trace(vcpu);
-}
-
-void __init svm_vpmu_init(void)
-{
-	vpmu_init(&(struct vpmu_vendor) {
-		.owner = THIS_MODULE,
-		.ops.can_trace = npt_enabled ? can_start_trace : NULL,
-	});
 }
 
 void svm_vpmu_trace_enter(struct kvm_vcpu *vcpu)

@@ -5,10 +5,8 @@
  * KVM's own code validates every trapped write and stores it in struct kvm_pmu.
  * Where it would then ask perf for an event, the hardware is programmed instead.
  */
-#include "x86.h"
-#include "lapic.h"
+#include "common/vpmu_fastpath.h"
 #include "pmu.h"
-#include "trace.h"
 #include "vmx.h"
 
 #define EVENTSEL_CONTROLS	(ARCH_PERFMON_EVENTSEL_USR | ARCH_PERFMON_EVENTSEL_OS | \
@@ -119,45 +117,12 @@ void vpmu_program_counters(struct kvm_vcpu *vcpu)
 	}
 }
 
-static bool write_msr_irqoff(struct kvm_vcpu *vcpu, u32 msr, u64 data)
-{
-	/* x2APIC MSRs are never filtered. */
-	if (msr == X2APIC_MSR(APIC_LVTPC))
-		return !kvm_x2apic_msr_write(vcpu, msr, data);
-
-	if (kvm_emulate_msr_write(vcpu, msr, data))
-		return false;
-	if (kvm_check_request(KVM_REQ_PMU, vcpu))
-		vpmu_program_counters(vcpu);
-
-	/* That may have taken the request for a change of mode, which sleeps. */
-	if (unlikely(READ_ONCE(to_vpmu(vcpu)->mode_is_stale)))
-		kvm_make_request(KVM_REQ_PMU, vcpu);
-	return true;
-}
-
-/*
- * The guest writes LVTPC, its selectors and the controls of its features at
- * every switch of a profiled task.  A write that faults has had no effect, and
- * is left to the slow path.
- */
 fastpath_t vpmu_fastpath_wrmsr(struct kvm_vcpu *vcpu)
 {
-	fastpath_t outcome = EXIT_FASTPATH_NONE;
-	u64 data = kvm_read_edx_eax(vcpu);
 	u32 msr = vpmu_read_ecx(vcpu);
 
-	if (msr != X2APIC_MSR(APIC_LVTPC) && !is_eventsel(vcpu, msr) &&
+	if (msr != VPMU_MSR_LVTPC && !is_eventsel(vcpu, msr) &&
 	    !(to_vpmu(vcpu)->features && vpmu_owns_msr(vcpu, msr, false)))
 		return handle_fastpath_wrmsr(vcpu);
-
-	kvm_vcpu_srcu_read_lock(vcpu);
-	if (write_msr_irqoff(vcpu, msr, data)) {
-		outcome = kvm_skip_emulated_instruction(vcpu) ? EXIT_FASTPATH_REENTER_GUEST :
-								EXIT_FASTPATH_EXIT_USERSPACE;
-		trace_kvm_msr_write(msr, data);
-	}
-	kvm_vcpu_srcu_read_unlock(vcpu);
-
-	return outcome;
+	return vpmu_serve_wrmsr(vcpu, msr, vpmu_program_counters);
 }

@@ -1,7 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
 /* PMU passthrough: VMX's table of operations, and the module's parameters. */
-#include <linux/moduleparam.h>
-
 #include "x86.h"
 #include "pmu.h"
 #include "vmx.h"
@@ -10,28 +8,13 @@
 #include "tdx.h"
 #endif
 
+#define VPMU_EVENT_BITS		(ARCH_PERFMON_EVENTSEL_EVENT | ARCH_PERFMON_EVENTSEL_UMASK)
+#include "common/vpmu_params.h"
+
 VPMU_CHECK_LAYOUT(struct vcpu_vmx, struct kvm_vmx);
 #ifdef CONFIG_KVM_INTEL_TDX
 VPMU_CHECK_LAYOUT(struct vcpu_tdx, struct kvm_tdx);
 #endif
-
-static struct vpmu_params params __read_mostly = {
-	.max_mode = KVM_VPMU_MODE_DEFERRED,
-	.replay_ms = 10,
-};
-
-module_param_cb(vpmu_max_mode, &vpmu_mode_param_ops, &params.max_mode, 0644);
-MODULE_PARM_DESC(vpmu_max_mode, "Limit of PMU passthrough: none, mediated, deferred, direct, trusted");
-module_param_cb(vpmu_default_mode, &vpmu_mode_param_ops, &params.default_mode, 0644);
-MODULE_PARM_DESC(vpmu_default_mode, "PMU passthrough of VMs that ask for no mode");
-module_param_named(vpmu_replay_ms, params.replay_ms, uint, 0644);
-MODULE_PARM_DESC(vpmu_replay_ms, "Longest delay of a host NMI that a guest swallows (1-100)");
-module_param_named(vpmu_ignore_lint1, params.ignore_lint1, bool, 0644);
-MODULE_PARM_DESC(vpmu_ignore_lint1, "Deliver PMIs directly even where LINT1's NMIs may be lost");
-module_param_array_named(vpmu_allow, params.allowed, ushort, &params.nr_allowed, 0444);
-MODULE_PARM_DESC(vpmu_allow, "The only events that guests may count, as umask << 8 | event");
-module_param_array_named(vpmu_deny, params.denied, ushort, &params.nr_denied, 0444);
-MODULE_PARM_DESC(vpmu_deny, "Events that no guest may count, as umask << 8 | event");
 
 static bool has_full_width_writes __ro_after_init;
 static bool vmx_setup_fits __ro_after_init;
@@ -140,6 +123,7 @@ void __init vmx_vpmu_init(bool virtual_nmis)
 		.ops = vmx_vpmu_ops,
 		.params = &params,
 		.eventsel_base = MSR_ARCH_PERFMON_EVENTSEL0,
+		.eventsel_stride = 1,
 	};
 	u64 capabilities = 0;
 

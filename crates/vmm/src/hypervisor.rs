@@ -2,7 +2,7 @@
 
 use observe::Delegation;
 use vmm_error::{Error, Result};
-use vpmu_core::{Mode, Request, Scope};
+use vpmu_core::{Feature, Mode, Request, Scope};
 
 use crate::config::{Config, Hypervisor, VmConfig};
 use crate::kvm::{Host, Probe};
@@ -22,11 +22,11 @@ fn option_for_kvm(options: &Config) -> Option<String> {
         Some(Request::Passthrough) => Some("--pmu-passthrough".into()),
         Some(request) => Some(format!("--pmu mode={request}")),
     };
+    let of_feature = Feature::ALL
+        .iter()
+        .zip(options.pmu_features())
+        .find_map(|(feature, is_on)| is_on?.then(|| format!("--pmu {}=on", feature.name())));
     let others = [
-        (options.pmu_lbr == Some(true), "--pmu lbr=on"),
-        (options.pmu_pebs == Some(true), "--pmu pebs=on"),
-        (options.pmu_topdown == Some(true), "--pmu topdown=on"),
-        (options.pmu_offcore == Some(true), "--pmu offcore=on"),
         (options.pmu_scope == Some(Scope::Domain), "--pmu scope=domain"),
         (options.pmu_filter.is_some(), "--pmu allow= or deny="),
         (
@@ -39,7 +39,9 @@ fn option_for_kvm(options: &Config) -> Option<String> {
         (options.energy.is_some(), "--energy"),
         (options.test_devices, "--test-devices"),
     ];
-    of_pmu.or_else(|| others.into_iter().find_map(|(is_given, name)| is_given.then(|| name.into())))
+    of_pmu
+        .or(of_feature)
+        .or_else(|| others.into_iter().find_map(|(is_given, name)| is_given.then(|| name.into())))
 }
 
 /// The option by which the user has asked for QEMU, if any.

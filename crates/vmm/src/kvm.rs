@@ -68,7 +68,8 @@ impl Probe {
 
     pub fn plan(self, config: &VmConfig) -> Result<Host> {
         let Self { kvm, cpuid, pmu } = self;
-        let pmu = pmu.on_cpus(&threads::cpus_of_vcpus(&config.cpus));
+        let pmu =
+            if pmu.cpu.hybrid { pmu.on_cpus(&threads::cpus_of_vcpus(&config.cpus)) } else { pmu };
         let plan = config.pmu.plan(&pmu);
         let needs_pinning = pmu.refusal(Mode::Mediated) == Some(Refusal::HybridCpu);
         Ok(Host {

@@ -1,11 +1,12 @@
 //! The QEMU side of a VM: its memory, its process, and the threads that connect it to the devices.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use devices::{Bus, ExitEvent, ExitReason, Interrupt};
 use nix::unistd::Pid;
@@ -103,11 +104,13 @@ pub struct QemuVm {
 extern "C" fn only_interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 /// Returns the ID of the vCPU's thread.
-fn await_start(socket: &UnixStream) -> Option<Pid> {
-    socket.set_read_timeout(Some(START_TIMEOUT)).ok()?;
-    let Request::Started(thread) = receive(socket).ok()?? else { return None };
-    socket.set_read_timeout(None).ok()?;
-    Some(Pid::from_raw(thread.try_into().ok()?))
+fn await_start(socket: &UnixStream) -> io::Result<Pid> {
+    socket.set_read_timeout(Some(START_TIMEOUT))?;
+    let Some(Request::Started(thread)) = receive(socket)? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    socket.set_read_timeout(None)?;
+    thread.try_into().map(Pid::from_raw).map_err(io::Error::other)
 }
 
 impl QemuVm {
@@ -132,10 +135,9 @@ impl QemuVm {
             is_sandboxed: options.seccomp == Seccomp::On,
         };
         let (mut process, sockets) = Process::start(&launch, config)?;
-        let deadline = Instant::now() + START_TIMEOUT;
-        let Some(vcpu_threads) = sockets.vcpus.iter().map(await_start).collect::<Option<Vec<_>>>()
-        else {
-            if Instant::now() >= deadline {
+        let vcpu_threads: Vec<_> = match sockets.vcpus.iter().map(await_start).collect() {
+            Ok(threads) => threads,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 let seconds = START_TIMEOUT.as_secs();
                 return Err(Error::new(format!(
                     "QEMU has not run the guest after {seconds} seconds"
@@ -144,9 +146,11 @@ impl QemuVm {
                     "again when the host is less busy; `vmm-passthrough doctor` names the QEMU",
                 ));
             }
-            return Err(process
-                .failure()
-                .unwrap_or_else(|| Error::new("QEMU ended without running the guest")));
+            Err(_) => {
+                return Err(process
+                    .failure()
+                    .unwrap_or_else(|| Error::new("QEMU ended without running the guest")));
+            }
         };
         let shared = Arc::new(Shared {
             bus: bus.clone(),

@@ -80,7 +80,8 @@ impl Diagnosis {
     /// Examines the host, and changes nothing.
     pub fn of_this_host() -> Self {
         let host: Result<HostPmu> = open_kvm().and_then(|kvm| Ok(HostPmu::probe(&kvm)?));
-        let core_kinds = CoreKind::all_of(&Cpu::probe());
+        let cpu = Cpu::probe();
+        let core_kinds = CoreKind::all_of(&cpu);
         let fastest = core_kinds.first().and_then(|kind| (0..).find(|&cpu| kind.contains(cpu)));
         let host = host.map(|host| host.on_cpus(fastest.as_slice()));
         let qemu = Qemu::find();
@@ -108,7 +109,7 @@ impl Diagnosis {
         };
         Self {
             format_version: FORMAT_VERSION,
-            cpu: host.as_ref().map_or_else(|_| Cpu::probe(), |host| host.cpu.clone()),
+            cpu: host.as_ref().map_or(cpu, |host| host.cpu.clone()),
             core_kinds,
             kvm: host.as_ref().map_or_else(Availability::after, |_| Availability::YES),
             modes: Mode::ALL
@@ -178,8 +179,15 @@ impl fmt::Display for Holder {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Cpu { model, hybrid, perfmon_version, general_counters, fixed_counters, .. } =
-            &self.cpu;
+        let Cpu {
+            model,
+            hybrid,
+            perfmon_version,
+            perfmon_v2,
+            general_counters,
+            fixed_counters,
+            ..
+        } = &self.cpu;
         writeln!(out, "CPU         {model}{}", if *hybrid { " (hybrid)" } else { "" })?;
         if let Some(fastest) = self.core_kinds.first() {
             let kinds = self.core_kinds.iter().map(|kind| format!("{} {}", kind.name, kind.cpus));
@@ -191,7 +199,11 @@ impl fmt::Display for Diagnosis {
             )?;
         }
         match perfmon_version {
-            0 => writeln!(out, "Perfmon     none of Intel's architecture")?,
+            0 if *general_counters == 0 => writeln!(out, "Perfmon     none")?,
+            0 => {
+                let with = if *perfmon_v2 { "with" } else { "without" };
+                writeln!(out, "Perfmon     {general_counters} core counters, {with} PerfMonV2")?;
+            }
             version => writeln!(
                 out,
                 "Perfmon     v{version}, {general_counters} general and {fixed_counters} fixed counters"

@@ -70,6 +70,7 @@ header_constants! {
     KVM_VPMU_REFUSED_GUEST_FEATURES = 12;
     KVM_VPMU_REFUSED_NO_RAWIO = 13;
     KVM_VPMU_REFUSED_SCOPE = 14;
+    KVM_VPMU_REFUSED_NOT_ZEN = 16;
     KVM_VPMU_FEATURE_ARCH_LBR = 1;
     KVM_VPMU_FEATURE_TOPDOWN = 2;
     KVM_VPMU_FEATURE_EXTRA_REGS = 4;
@@ -163,6 +164,7 @@ pub fn decode_refusal(code: u32, perfmon_version: u8) -> Option<Refusal> {
         KVM_VPMU_REFUSED_GUEST_FEATURES => Refusal::GuestFeatures,
         KVM_VPMU_REFUSED_NO_RAWIO => Refusal::NoRawIo,
         KVM_VPMU_REFUSED_SCOPE => Refusal::DomainScope,
+        KVM_VPMU_REFUSED_NOT_ZEN => Refusal::NotZen,
         other => Refusal::Unknown(other),
     })
 }

@@ -2,7 +2,7 @@
 
 use crate::abi::{self, Core};
 use crate::feature::ShimFeatures;
-use crate::{Feature, Mode, Provider};
+use crate::{Feature, Mode, Provider, amd};
 
 const EAX: usize = 0;
 const ECX: usize = 2;
@@ -33,14 +33,16 @@ const NEEDS_HOST_PERF: &[Hidden] = &[
 ];
 
 const WITHOUT_PMU: &[Hidden] = &[
-    whole_leaf(0xa),               // Intel's architectural performance monitoring
-    feature(1, ECX, 15),           // IA32_PERF_CAPABILITIES
-    feature(0x8000_0001, ECX, 23), // AMD's core counters
-    whole_leaf(0x8000_0022),       // AMD's PerfMonV2
+    whole_leaf(0xa),                      // Intel's architectural performance monitoring
+    feature(1, ECX, 15),                  // IA32_PERF_CAPABILITIES
+    feature(amd::FEATURES_LEAF, ECX, 23), // AMD's core counters
+    whole_leaf(amd::PERFMON_LEAF),        // AMD's PerfMonV2
 ];
 
 const WITH_THE_SHIM: &[Hidden] = &[
     feature(1, ECX, 5), // VMX: the shim does not follow the guest into a nested one
+    feature(amd::FEATURES_LEAF, ECX, 2), // SVM, likewise
+    feature(amd::FEATURES_LEAF, ECX, 10), // IBS, whose registers the shim does not switch
 ];
 
 pub fn adjust(
@@ -106,7 +108,7 @@ pub fn show_core(
     registers
 }
 
-/// Shows the shim's features in subleaf 0 of a leaf. `lbr_leaf` is the host's.
+/// Shows the shim's features on Intel, in subleaf 0 of a leaf. `lbr_leaf` is the host's.
 pub fn show(
     features: ShimFeatures,
     lbr_leaf: [u32; 4],
@@ -165,6 +167,11 @@ mod tests {
     fn passthrough_hides_vmx_and_the_debug_store_but_keeps_perf_capabilities() {
         assert_eq!(with_shim(Mode::Direct, 1, 0, EVERYTHING), [!0, !0, !0x34, !0x20_0000]);
         assert_eq!(with_shim(Mode::Emulated, 1, 0, EVERYTHING), EVERYTHING);
+    }
+
+    #[test]
+    fn passthrough_hides_svm_and_ibs() {
+        assert_eq!(with_shim(Mode::Direct, 0x8000_0001, 0, EVERYTHING), [!0, !0, !0x404, !0]);
     }
 
     #[test]

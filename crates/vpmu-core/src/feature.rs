@@ -10,7 +10,7 @@ use crate::abi;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Feature {
-    /// Last branch records, architectural or the CPU model's own.
+    /// Last branch records, architectural, the CPU model's own, or AMD's LbrExtV2.
     Lbr,
     /// Precise samples, with adaptive records and load latency.
     Pebs,
@@ -59,7 +59,7 @@ impl fmt::Display for Feature {
     }
 }
 
-/// A set of the features that only the shim gives, by its flags. LBR here is the architectural one.
+/// A set of the features that only the shim gives, by its flags. LBR here is the architectural one, or LbrExtV2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ShimFeatures(pub u32);
 

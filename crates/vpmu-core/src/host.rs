@@ -5,69 +5,15 @@ use std::os::fd::AsRawFd;
 
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, kvm_cpuid_entry2};
 use serde::Serialize;
-use x86::cpuid::{CpuId, cpuid};
+use x86::cpuid::cpuid;
 use x86::msr::IA32_PERF_CAPABILITIES;
 
 use crate::feature::ShimFeatures;
-use crate::{CoreKind, Error, Feature, Mode, Provider, Refusal, Upstream, abi, upstream};
+use crate::{
+    CoreKind, Cpu, Error, Feature, Mode, Provider, Refusal, Upstream, Vendor, abi, amd, upstream,
+};
 
 pub(crate) const LBR_FORMAT: u64 = 0x3f;
-
-/// Who made the CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Vendor {
-    /// Intel.
-    Intel,
-    /// AMD.
-    Amd,
-    /// Anyone else.
-    Other,
-}
-
-/// The CPU, as CPUID describes it.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Cpu {
-    /// Who made it.
-    pub vendor: Vendor,
-    /// Its brand string.
-    pub model: String,
-    /// Whether it has cores of two kinds.
-    pub hybrid: bool,
-    /// Its version of Intel's architectural performance monitoring, or 0.
-    pub perfmon_version: u8,
-    /// Its general-purpose counters under that architecture.
-    pub general_counters: u8,
-    /// Its fixed-function counters.
-    pub fixed_counters: u8,
-}
-
-impl Cpu {
-    /// Describes the CPU that this runs on.
-    pub fn probe() -> Self {
-        const HYBRID: u32 = 1 << 15;
-        let cpuid = CpuId::new();
-        let vendor = match cpuid.get_vendor_info().as_ref().map(|vendor| vendor.as_str()) {
-            Some("GenuineIntel") => Vendor::Intel,
-            Some("AuthenticAMD") => Vendor::Amd,
-            _ => Vendor::Other,
-        };
-        let perfmon = cpuid.get_performance_monitoring_info().filter(|_| vendor == Vendor::Intel);
-        Self {
-            vendor,
-            model: cpuid
-                .get_processor_brand_string()
-                .map(|brand| brand.as_str().trim().to_owned())
-                .unwrap_or_default(),
-            hybrid: cpuid.get_extended_feature_info().is_some() && cpuid!(7, 0).edx & HYBRID != 0,
-            perfmon_version: perfmon.as_ref().map_or(0, |perfmon| perfmon.version_id()),
-            general_counters: perfmon.as_ref().map_or(0, |perfmon| perfmon.number_of_counters()),
-            fixed_counters: perfmon.as_ref().map_or(0, |perfmon| perfmon.fixed_function_counters()),
-        }
-    }
-}
 
 /// Who has the PMU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -126,7 +72,7 @@ pub struct HostPmu {
     pub(crate) perfmon_leaf: [u32; 4],
     /// The format of the shim's PEBS records.
     pub(crate) pebs_format: u32,
-    /// CPUID leaf 0x1C, if the shim has architectural LBR.
+    /// The CPUID leaf that tells of the shim's branch records, if it has any.
     pub(crate) lbr_leaf: [u32; 4],
     /// Whether KVM has `KVM_CAP_PMU_CAPABILITY`, which came with Linux 5.18.
     pub(crate) can_disable_pmu: bool,
@@ -141,10 +87,9 @@ pub struct HostPmu {
 /// Whether a leaf of KVM's CPUID shows Intel's architectural PMU or AMD's core counters.
 fn shows_pmu(leaf: &kvm_cpuid_entry2) -> bool {
     const PERFMON_VERSION: u32 = 0xff;
-    const PERFCTR_CORE: u32 = 1 << 23;
     match leaf.function {
         0xa => leaf.eax & PERFMON_VERSION != 0,
-        0x8000_0001 => leaf.ecx & PERFCTR_CORE != 0,
+        amd::FEATURES_LEAF => leaf.ecx & amd::PERFCTR_CORE != 0,
         _ => false,
     }
 }
@@ -195,9 +140,12 @@ impl HostPmu {
             cores,
             perfmon_leaf: leaf(0xa, cpu.hybrid),
             pebs_format: info.map_or(0, |info| info.pebs_format),
-            lbr_leaf: leaf(0x1c, has_lbr),
+            lbr_leaf: leaf(
+                if cpu.vendor == Vendor::Amd { amd::PERFMON_LEAF } else { 0x1c },
+                has_lbr,
+            ),
             unfit_for_upstream: upstream::refusal_of_cpu(&cpu),
-            beyond_upstream: upstream::refusal_of_more(),
+            beyond_upstream: upstream::refusal_of_more(cpu.vendor),
             upstream_spoils_a_counter: upstream::spoils_a_counter(),
             cpu,
             upstream,
@@ -262,6 +210,7 @@ impl HostPmu {
         Some(match self.core().map(|core| ShimFeatures(core.features)) {
             Some(features) if features.has(feature) => return None,
             _ if feature == Feature::Lbr && self.lbr_format != 0 => return None,
+            _ if self.cpu.vendor == Vendor::Amd => self.refusal_of_feature_on_amd(feature),
             _ if self.cpu.vendor != Vendor::Intel => Refusal::NotIntel,
             _ if self.cpu.hybrid => self.refusal_of_hybrid().unwrap_or(Refusal::CpuLacks(feature)),
             _ if !self.kvm_has_pmu => Refusal::NoPmu,
@@ -275,8 +224,22 @@ impl HostPmu {
         })
     }
 
-    /// The entries of the shim's architectural LBR: the most that the CPU has.
+    fn refusal_of_feature_on_amd(&self, feature: Feature) -> Refusal {
+        match self.shim {
+            _ if feature != Feature::Lbr => Refusal::OnlyOnIntel(feature),
+            _ if !self.cpu.perfmon_v2 => Refusal::NoPerfMonV2,
+            _ if !self.kvm_has_pmu => Refusal::NoPmu,
+            Some(_) => Refusal::CpuLacks(feature),
+            None if self.relies_on_upstream() => self.beyond_upstream,
+            None => Refusal::NoShim,
+        }
+    }
+
+    /// The entries of the shim's architectural LBR or LbrExtV2: the most that the CPU has.
     pub(crate) fn lbr_depth(&self) -> u32 {
+        if self.cpu.vendor == Vendor::Amd {
+            return amd::lbr_depth(self.lbr_leaf);
+        }
         (self.lbr_leaf[0] & 0xff).checked_ilog2().map_or(0, |bit| 8 * (bit + 1))
     }
 }

@@ -29,7 +29,9 @@
 //! ```
 
 mod abi;
+mod amd;
 mod binary_stats;
+mod cpu;
 mod cpuid;
 mod cr3_trace;
 mod error;
@@ -49,11 +51,12 @@ mod upstream;
 mod vcpu;
 mod vm;
 
+pub use cpu::{Cpu, Vendor};
 pub use cr3_trace::{Cr3Run, Cr3Trace, Cr3Tracer};
 pub use error::Error;
 pub use feature::Feature;
 pub use filter::{Event, EventFilter, FilterError};
-pub use host::{Cpu, HostPmu, Owner, Shim, Vendor};
+pub use host::{HostPmu, Owner, Shim};
 pub use hybrid::CoreKind;
 pub use ioctls::{Ioctl, Thread, ioctls};
 pub use mode::{Mode, Provider, Request, Scope, UnknownMode};

@@ -127,11 +127,14 @@ impl HostPmu {
     }
 
     fn refusal_by_shim(&self, mode: Mode) -> Option<Refusal> {
-        let version = self.cpu.perfmon_version;
+        let (version, is_amd) = (self.cpu.perfmon_version, self.cpu.vendor == Vendor::Amd);
         match &self.shim {
-            _ if self.cpu.vendor != Vendor::Intel => Some(Refusal::NotIntel),
+            _ if self.cpu.vendor == Vendor::Other => Some(Refusal::NotIntel),
             _ if !self.kvm_has_pmu && !self.cpu.hybrid => Some(Refusal::NoPmu),
-            None if !(4..=5).contains(&version) => Some(Refusal::PerfmonVersion(version)),
+            None if is_amd && !self.cpu.is_zen => Some(Refusal::NotZen),
+            None if !is_amd && !(4..=5).contains(&version) => {
+                Some(Refusal::PerfmonVersion(version))
+            }
             None => Some(Refusal::NoShim),
             Some(shim) => abi::decode_refusal(shim.refusals[abi::mode_index(mode)], version).or(
                 match self.owner {
@@ -214,8 +217,10 @@ mod tests {
                 model,
                 hybrid: false,
                 perfmon_version: 4,
+                perfmon_v2: false,
                 general_counters: 4,
                 fixed_counters: 3,
+                is_zen: false,
             },
             kvm_has_pmu: true,
             shim: Some(Shim { abi_version: 1, vms: 0, refusals: [abi::KVM_VPMU_ACCEPTED; 8] }),
@@ -283,7 +288,9 @@ mod tests {
     fn passthrough_never_becomes_emulation_and_names_the_deepest_cause() {
         for (host, expected) in [
             (without_shim(|_| ()), Refusal::NoShim),
-            (without_shim(|cpu| cpu.vendor = Vendor::Amd), Refusal::NotIntel),
+            (without_shim(|cpu| cpu.vendor = Vendor::Other), Refusal::NotIntel),
+            (without_shim(|cpu| cpu.vendor = Vendor::Amd), Refusal::NotZen),
+            (HostPmu { shim: None, ..zen(false) }, Refusal::NoShim),
             (alder_lake(), Refusal::HybridCpu),
             (alder_lake().on_cpus(&[3, 4]), Refusal::HybridCpu),
             (HostPmu { shim: None, upstream: Upstream::Off, ..alder_lake() }, Refusal::NoShim),
@@ -341,6 +348,25 @@ mod tests {
             })
             .unzip();
         host
+    }
+
+    fn zen(perfmon_v2: bool) -> HostPmu {
+        changed(|host| {
+            (host.cpu.vendor, host.cpu.is_zen, host.cpu.perfmon_v2) =
+                (Vendor::Amd, true, perfmon_v2);
+            (host.cpu.perfmon_version, host.lbr_format) = (0, 0);
+            host.cores[0].features = abi::KVM_VPMU_FEATURE_ARCH_LBR * u32::from(perfmon_v2);
+        })
+    }
+
+    #[test]
+    fn zen_has_direct_delivery_and_from_zen_4_on_branch_records_but_no_other_feature() {
+        for (host, of_lbr) in [(zen(false), Some(Refusal::NoPerfMonV2)), (zen(true), None)] {
+            assert_eq!(host.plan(Request::Passthrough).unwrap().mode(), Mode::Direct);
+            assert_eq!(host.refusal_of_feature(Feature::Lbr), of_lbr);
+            let of_pebs = host.refusal_of_feature(Feature::Pebs);
+            assert_eq!(of_pebs, Some(Refusal::OnlyOnIntel(Feature::Pebs)));
+        }
     }
 
     fn sapphire_rapids() -> HostPmu {

@@ -1,14 +1,13 @@
 //! Why a mode is not to be had, and what to do about it.
 
-use crate::upstream::module_of;
 use crate::{Feature, Mode, Vendor};
 
 /// Why a host cannot give a mode. It displays as the cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// The CPU is AMD's, or another vendor's.
-    #[error("it needs an Intel CPU, and this is not one")]
+    /// The CPU is neither Intel's nor AMD's.
+    #[error("it needs an Intel or AMD CPU, and this is neither")]
     NotIntel,
     /// The CPU has cores of two kinds. See [`HostPmu::on_cpus`](crate::HostPmu::on_cpus).
     #[error(
@@ -36,7 +35,7 @@ pub enum Refusal {
     #[error("direct delivery does not work on a host that uses FRED")]
     Fred,
     /// The mode is above the administrator's limit.
-    #[error("the administrator's limit, kvm_intel.vpmu_max_mode, does not permit this mode")]
+    #[error("the administrator's limit, {}.vpmu_max_mode, does not permit this mode", module())]
     NotPermitted,
     /// The hard-lockup detector has a perf event.
     #[error("the host's NMI watchdog holds a counter")]
@@ -57,7 +56,7 @@ pub enum Refusal {
     NotShared,
     /// The guest has been shown something that passthrough cannot provide.
     #[error(
-        "the guest has been shown nested VMX, PEBS, perfmon v1, or an LBR stack that cannot move"
+        "the guest has been shown nested VMX or SVM, SEV, PEBS, perfmon v1, or an LBR stack that cannot move"
     )]
     GuestFeatures,
     /// Trusted mode and domain scope are for privileged users.
@@ -76,10 +75,10 @@ pub enum Refusal {
     #[error("a guest cannot gain or lose its PMU once it exists")]
     FixedByCpuid,
     /// KVM has a mediated vPMU of its own, which is off.
-    #[error("Linux's mediated vPMU is off, as {} has no enable_mediated_pmu=1", module_of(*.0))]
+    #[error("Linux's mediated vPMU is off, as {} has no enable_mediated_pmu=1", .0.kvm_module())]
     UpstreamIsOff(Vendor),
     /// KVM's own mediated vPMU has taken the place of its emulation.
-    #[error("{} has enable_mediated_pmu=1, so it gives every guest the real counters", module_of(*.0))]
+    #[error("{} has enable_mediated_pmu=1, so it gives every guest the real counters", .0.kvm_module())]
     UpstreamIsOn(Vendor),
     /// A perf event without `exclude_guest` exists.
     #[error("Linux's mediated vPMU is busy, as a perf event on the host counts guests too")]
@@ -88,7 +87,7 @@ pub enum Refusal {
     #[error("it needs the shim, and this host has Linux's own mediated vPMU instead")]
     BeyondUpstream,
     /// KVM has the shim, which leaves passthrough to KVM's own mediated vPMU while that is on.
-    #[error("it needs the shim, which stands aside while kvm_intel has enable_mediated_pmu=1")]
+    #[error("it needs the shim, which stands aside while {} has enable_mediated_pmu=1", module())]
     ShimStandsAside,
     /// AMD's CPU is older than Zen 4.
     #[error("it needs PerfMonV2 (Zen 4 or later), which this CPU lacks")]
@@ -111,6 +110,16 @@ pub enum Refusal {
     /// The counters would run in the host, where no record may be written.
     #[error("PEBS and domain scope exclude each other, as a record could land in the host")]
     PebsInDomainScope,
+    /// AMD's CPU is older than Zen, or shows fewer than its six counters.
+    #[error("it needs the six counters of a Zen (family 17h or later), which this AMD CPU lacks")]
+    NotZen,
+    /// AMD's CPUs have no such feature.
+    #[error("only Intel's CPUs have {}{}", .0, if *.0 == Feature::Pebs { ", and no guest gets AMD's IBS" } else { "" })]
+    OnlyOnIntel(Feature),
+}
+
+fn module() -> &'static str {
+    Vendor::of_this_cpu().kvm_module()
 }
 
 fn requirement(feature: Feature) -> &'static str {
@@ -129,7 +138,7 @@ fn requirement(feature: Feature) -> &'static str {
 }
 
 fn reload(vendor: Vendor, value: u8) -> String {
-    let module = module_of(vendor);
+    let module = vendor.kvm_module();
     format!("modprobe -r {module} && modprobe {module} enable_mediated_pmu={value}")
 }
 
@@ -137,7 +146,7 @@ impl Refusal {
     /// The command or the step that gets `mode`, or the nearest thing to it.
     pub fn remedy(self, mode: Mode) -> String {
         match self {
-            Self::NotIntel | Self::PerfmonVersion(_) | Self::NoFullWidthWrites | Self::NoPerfMonV2 => {
+            Self::NotIntel | Self::NotZen | Self::PerfmonVersion(_) | Self::NoFullWidthWrites | Self::NoPerfMonV2 => {
                 "--pmu mode=auto, for the best that this host has".into()
             }
             Self::HybridCpu => {
@@ -154,7 +163,7 @@ impl Refusal {
             }
             Self::Fred => "boot the host with fred=off, or --pmu mode=deferred".into(),
             Self::NotPermitted => {
-                format!("echo {mode} > /sys/module/kvm_intel/parameters/vpmu_max_mode")
+                format!("echo {mode} > /sys/module/{}/parameters/vpmu_max_mode", module())
             }
             Self::HeldByWatchdog => "sysctl kernel.nmi_watchdog=0, or --pmu mode=auto".into(),
             Self::HeldByHostPerf => {
@@ -164,7 +173,7 @@ impl Refusal {
             Self::HeldByGuests => "--pmu-passthrough, or stop those VMs".into(),
             Self::NoIrqchip => "call KVM_CREATE_IRQCHIP before Plan::enable".into(),
             Self::NotShared => {
-                "boot the host with perf-lend.patch, or restart the VM in that mode".into()
+                "restart the VM in that mode, or on Linux 6.12 boot the host with perf-lend.patch".into()
             }
             Self::GuestFeatures | Self::FixedByCpuid => "restart the VM in that mode".into(),
             Self::NoRawIo => "run as root, or --pmu mode=direct,scope=guest".into(),
@@ -177,11 +186,11 @@ impl Refusal {
                 "stop the program that `vmm-passthrough doctor` names, or give its events perf's modifier :H".into()
             }
             Self::BeyondUpstream => {
-                "--pmu mode=mediated with no other key but a filter, or on Intel install the shim as docs/shim.md describes".into()
+                "--pmu mode=mediated with no other key but a filter, or install the shim as docs/shim.md describes".into()
             }
-            Self::ShimStandsAside => reload(Vendor::Intel, 0),
+            Self::ShimStandsAside => reload(Vendor::of_this_cpu(), 0),
             Self::NeedsTranslator => "--hypervisor qemu, without the API".into(),
-            Self::CpuLacks(feature) => format!("--pmu {}=off", feature.name()),
+            Self::CpuLacks(feature) | Self::OnlyOnIntel(feature) => format!("--pmu {}=off", feature.name()),
             Self::NeedsPassthrough => "--pmu-passthrough".into(),
             Self::PebsInDomainScope => "--pmu pebs=off, or scope=guest".into(),
             Self::OldShim | Self::Unknown(_) => "install the shim and this program from the same release".into(),

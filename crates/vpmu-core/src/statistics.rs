@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::binary_stats::Totals;
 use crate::exit_reasons::{COUNTED_BY_KVM, vmx_name};
-use crate::{Mode, Provider};
+use crate::{Mode, Provider, Vendor};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -25,6 +25,9 @@ pub struct Statistics {
     pub exits: Exits,
     /// PMIs, by how they reached the guest.
     pub pmis: Pmis,
+    /// Whether [`Pmis::direct`] stays zero however many there are, as on AMD, where they leave no trace.
+    #[serde(default)]
+    pub direct_pmis_uncounted: bool,
     /// In direct and trusted mode, the entries with PMU state loaded that had to trap NMIs, by reason.
     pub entries_not_direct: BTreeMap<String, u64>,
     /// Moves of the guest's PMU state. Only the shim counts them.
@@ -125,6 +128,7 @@ impl Statistics {
             provider,
             exits: Exits { total: by_reason.values().sum(), by_reason },
             pmis: Pmis { direct: count("pmis_direct"), trapped, reinjected, emulated },
+            direct_pmis_uncounted: false,
             entries_not_direct: vetoes.collect(),
             pmu_switches: Switches {
                 loads: count("loads"),
@@ -167,18 +171,20 @@ impl Statistics {
         let candidates =
             Veto::ALL.iter().filter(|veto| **veto != Veto::PmiNotArmed && vetoed(veto) > 0);
         let cause = match candidates.max_by_key(vetoed)? {
-            Veto::Lint1Unmasked => {
+            Veto::Lint1Unmasked => &format!(
                 "a vCPU ran on a host CPU that takes the platform's NMIs; keep it off CPU 0 with \
-                 --cpus affinity=..., or set kvm_intel.vpmu_ignore_lint1=1"
-            }
+                 --cpus affinity=..., or set {}.vpmu_ignore_lint1=1",
+                Vendor::of_this_cpu().kvm_module()
+            ),
             Veto::NotNmiMode => "the guest takes its PMIs as ordinary interrupts",
             Veto::InSmm => "the guest was in SMM",
             // Its direct PMIs go uncounted, so a passing cause proves nothing.
-            _ if self.mode == Mode::Trusted => return None,
+            _ if self.mode == Mode::Trusted || self.direct_pmis_uncounted => return None,
             _ => "other NMIs were waiting for the guest",
         };
         let (trapped, all) = (self.pmis.trapped, self.pmis.trapped + self.pmis.direct);
-        Some(format!("{trapped} of {all} PMIs could not be delivered directly: {cause}"))
+        let of_all = if self.direct_pmis_uncounted { String::new() } else { format!(" of {all}") };
+        Some(format!("{trapped}{of_all} PMIs could not be delivered directly: {cause}"))
     }
 }
 
@@ -231,5 +237,15 @@ mod tests {
         );
         assert_eq!(statistics(Mode::Direct, &counters(10)).warning(), None);
         assert_eq!(statistics(Mode::Deferred, &counters(0)).warning(), None);
+    }
+
+    #[test]
+    fn where_direct_pmis_are_uncounted_only_a_lasting_cause_is_warned_of() {
+        let warning = |veto| {
+            let counted = statistics(Mode::Direct, &[("pmis_trapped", 3), (veto, 3)]);
+            Statistics { direct_pmis_uncounted: true, ..counted }.warning()
+        };
+        assert_eq!(warning("veto_nmi_pending"), None);
+        assert!(warning("veto_lint1_unmasked").unwrap().starts_with("3 PMIs could not"));
     }
 }

@@ -28,13 +28,10 @@ pub enum Upstream {
     On,
 }
 
-pub(crate) fn module_of(vendor: Vendor) -> &'static str {
-    if vendor == Vendor::Intel { "kvm_intel" } else { "kvm_amd" }
-}
-
 impl Upstream {
     pub(crate) fn probe(vendor: Vendor) -> Self {
-        let parameter = format!("/sys/module/{}/parameters/enable_mediated_pmu", module_of(vendor));
+        let parameter =
+            format!("/sys/module/{}/parameters/enable_mediated_pmu", vendor.kvm_module());
         match fs::read_to_string(parameter) {
             Ok(value) if value.trim() == "Y" => Self::On,
             Ok(_) => Self::Off,
@@ -44,19 +41,20 @@ impl Upstream {
 }
 
 /// Why a guest of KVM's own mediated vPMU cannot have what only the shim gives.
-pub(crate) fn refusal_of_more() -> Refusal {
-    let has_shim = Path::new("/sys/module/kvm_intel/parameters/vpmu_max_mode").exists();
+pub(crate) fn refusal_of_more(vendor: Vendor) -> Refusal {
+    let has_shim = Path::new("/sys/module")
+        .join(vendor.kvm_module())
+        .join("parameters/vpmu_max_mode")
+        .exists();
     if has_shim { Refusal::ShimStandsAside } else { Refusal::BeyondUpstream }
 }
 
 /// Why KVM would keep the parameter off on this CPU, whatever the administrator asks.
 pub(crate) fn refusal_of_cpu(cpu: &Cpu) -> Option<Refusal> {
-    const PERFMON_LEAF: u32 = 0x8000_0022;
     if cpu.vendor == Vendor::Intel {
         return (cpu.perfmon_version < 4).then_some(Refusal::PerfmonVersion(cpu.perfmon_version));
     }
-    let has_v2 = cpuid!(0x8000_0000_u32).eax >= PERFMON_LEAF && cpuid!(PERFMON_LEAF).eax & 1 != 0;
-    (!has_v2).then_some(Refusal::NoPerfMonV2)
+    (!cpu.perfmon_v2).then_some(Refusal::NoPerfMonV2)
 }
 
 /// Whether the microcode for TSX uses counter 3 unless it is told to abort transactions, as on

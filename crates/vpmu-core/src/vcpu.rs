@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use x86::msr;
 
 use crate::feature::ShimFeatures;
-use crate::{Error, Feature, Mode, abi};
+use crate::{Error, Feature, Mode, abi, amd};
 
-/// Version 2 added the shim's features. A state without any is still written as version 1.
-const FORMAT_VERSION: u32 = 2;
+/// Version 2 added the shim's features, and 3 AMD's PMU. A state is written as the first that holds it.
+const FORMAT_VERSION: u32 = 3;
 
 /// The most that KVM shows.
 const MAX_GENERAL_COUNTERS: u32 = 8;
@@ -41,9 +41,12 @@ pub(crate) struct Shape {
     /// Zero without the shim's PEBS.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub pebs_format: u32,
-    /// Zero without architectural LBR.
+    /// Zero without architectural LBR or LbrExtV2.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub lbr_depth: u32,
+    /// With any of these, it has none of Intel's counters.
+    #[serde(default, skip_serializing_if = "amd::Counters::is_empty")]
+    pub amd: amd::Counters,
 }
 
 fn is_zero(number: &u32) -> bool {
@@ -78,6 +81,9 @@ impl Shape {
 
     /// In the order of a restore: nothing counts before its value is in place.
     fn registers(self) -> Vec<u32> {
+        if !self.amd.is_empty() {
+            return self.amd.registers(self.lbr_depth.min(MAX_LBR_ENTRIES));
+        }
         let bank = |first: u32, count: u32| first..first + count;
         let mut registers: Vec<_> = bank(msr::IA32_PMC0, self.general_counters)
             .chain(bank(msr::IA32_FIXED_CTR0, self.fixed_counters))
@@ -101,7 +107,7 @@ impl Shape {
     }
 }
 
-/// One vCPU's Intel PMU: counters, controls, overflow bits and the registers of its features. It fits any mode.
+/// One vCPU's PMU: counters, controls, overflow bits and the registers of its features. It fits any mode.
 ///
 /// The shim puts a pending PMI in `KVM_GET_LAPIC` and `KVM_GET_VCPU_EVENTS`, which a VMM saves
 /// anyway. The serialized form is versioned, and later releases read all earlier versions.
@@ -117,7 +123,8 @@ impl PmuState {
     /// Whether a counter that interrupts has overflowed, or the PEBS buffer has, and the guest has not acknowledged that.
     ///
     /// If the saved LVTPC is unmasked, the PMI is still to come. KVM without the shim does not show
-    /// such a PMI, so a VMM delivers it when it restores the local APIC.
+    /// such a PMI, so a VMM delivers it when it restores the local APIC. On AMD this is always
+    /// false, as a PMI leaves LVTPC unmasked there.
     pub fn has_interrupting_overflow(&self) -> bool {
         const EVENTSEL_INTERRUPT: u32 = 20;
         const FIXED_INTERRUPT: u32 = 3;
@@ -150,6 +157,13 @@ impl PmuState {
                 "the guest has {general_counters} general and {fixed_counters} fixed counters, and would get {} and {} here",
                 here.general_counters, here.fixed_counters
             )
+        } else if self.shape.amd.count > here.amd.count {
+            format!(
+                "the guest has {} of AMD's counters, and would get {} here",
+                self.shape.amd.count, here.amd.count
+            )
+        } else if self.shape.amd.perfmon_v2 && !here.amd.perfmon_v2 {
+            "the guest has PerfMonV2, and would not get that here".into()
         } else if lbr_format != 0 && lbr_format != here.lbr_format {
             format!(
                 "the guest has branch records of format {lbr_format}, and would not get those here"
@@ -181,11 +195,13 @@ impl VcpuPmu {
             features: ShimFeatures(0),
             pebs_format: 0,
             lbr_depth: 0,
+            amd: amd::Counters { count: 0, perfmon_v2: false },
         };
         static REGISTERS: LazyLock<Vec<u32>> = LazyLock::new(|| ALL.registers());
         number == msr::IA32_PERF_CAPABILITIES
             || number == msr::IA32_PERF_GLOBAL_OVF_CTRL
             || REGISTERS.contains(&number)
+            || !self.shape.amd.is_empty() && amd::is_pmu_msr(number)
             || self.shape.registers_of_features().any(|register| register == number)
     }
 
@@ -197,7 +213,11 @@ impl VcpuPmu {
             let value = abi::read_msr(vcpu, number).map_err(Error::during("save a vCPU's PMU"))?;
             registers.extend(value.map(|value| (number, value)));
         }
-        let format_version = if self.shape.features.is_empty() { 1 } else { FORMAT_VERSION };
+        let format_version = match self.shape {
+            Shape { amd, .. } if !amd.is_empty() => FORMAT_VERSION,
+            Shape { features, .. } if !features.is_empty() => 2,
+            _ => 1,
+        };
         Ok(PmuState { format_version, shape: self.shape, registers })
     }
 
@@ -247,7 +267,7 @@ mod tests {
             refusal(Shape { general_counters: 4, ..state.shape }).contains("would get 4 and 3")
         );
         assert!(refusal(Shape { lbr_format: 0, ..state.shape }).contains("branch records"));
-        assert!(PmuState { format_version: 3, ..state.clone() }.check_fit(state.shape).is_err());
+        assert!(PmuState { format_version: 4, ..state.clone() }.check_fit(state.shape).is_err());
         let as_json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(serde_json::json!(state), as_json(VERSION_1));
     }
@@ -266,6 +286,19 @@ mod tests {
         ] {
             assert!(state.check_fit(here).unwrap_err().to_string().contains(missing));
         }
+    }
+
+    const VERSION_3: &str = r#"{"format_version": 3, "registers": {"3221291521": 7, "3221226240": 1},
+        "shape": {"general_counters": 0, "fixed_counters": 0, "lbr_format": 0, "amd": {"count": 6, "perfmon_v2": true}}}"#;
+
+    #[test]
+    fn version_3_fits_neither_intel_nor_an_earlier_zen() {
+        let state: PmuState = serde_json::from_str(VERSION_3).unwrap();
+        let refusal = |here| state.check_fit(here).unwrap_err().to_string();
+        assert!(state.check_fit(state.shape).is_ok());
+        assert!(refusal(Shape { general_counters: 8, ..Shape::default() }).contains("6 of AMD's"));
+        let zen_2 = amd::Counters { count: 6, perfmon_v2: false };
+        assert!(refusal(Shape { amd: zen_2, ..state.shape }).contains("PerfMonV2"));
     }
 
     #[test]

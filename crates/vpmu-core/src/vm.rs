@@ -13,7 +13,7 @@ use crate::host::LBR_FORMAT;
 use crate::vcpu::Shape;
 use crate::{
     Error, EventFilter, Feature, HostPmu, Mode, Plan, Provider, Refusal, Scope, Statistics,
-    VcpuPmu, abi, cpuid, pebs,
+    VcpuPmu, Vendor, abi, amd, cpuid, pebs,
 };
 
 /// A VM's PMU.
@@ -124,6 +124,14 @@ impl VmPmu {
         if subleaf != 0 {
             return registers;
         }
+        if self.host.cpu.vendor == Vendor::Amd {
+            let tells_of_lbr = leaf == amd::PERFMON_LEAF && self.features.has(Feature::Lbr);
+            return if tells_of_lbr {
+                amd::show_lbr(self.host.lbr_leaf, registers)
+            } else {
+                registers
+            };
+        }
         let core = self.host.core().filter(|_| self.host.cpu.hybrid && self.mode.is_passthrough());
         let registers = core.map_or(registers, |core| {
             cpuid::show_core(core, self.host.perfmon_leaf, leaf, registers)
@@ -149,6 +157,12 @@ impl VmPmu {
         }
         shape.general_counters = shape.general_counters.min(self.host.cpu.general_counters.into());
         shape.fixed_counters = shape.fixed_counters.min(self.host.cpu.fixed_counters.into());
+        if self.host.cpu.vendor == Vendor::Amd && self.mode != Mode::Off {
+            shape.amd = amd::Counters::of_vcpu(|number| {
+                let leaf = leaves.iter().find(|leaf| leaf.function == number);
+                leaf.map_or([0; 4], |it| [it.eax, it.ebx, it.ecx, it.edx])
+            });
+        }
         shape.features = self.features;
         if self.features.has(Feature::Pebs) {
             shape.pebs_format = self.host.pebs_format;
@@ -201,6 +215,9 @@ impl VmPmu {
         for file in &self.stats_files {
             file.add_to(&mut totals).map_err(Error::during("read a vCPU's statistics"))?;
         }
-        Ok(Statistics::from_totals(self.mode, self.provider(), self.has_been_emulated, &totals))
+        Ok(Statistics {
+            direct_pmis_uncounted: self.host.cpu.vendor == Vendor::Amd && self.host.shim.is_some(),
+            ..Statistics::from_totals(self.mode, self.provider(), self.has_been_emulated, &totals)
+        })
     }
 }

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause */
-/* A real-mode guest, loaded at 0 and entered at 0x100. It counts its PMIs in BL. */
+/*
+ * A real-mode guest, loaded at 0 and entered at 0x100. It counts its PMIs in BL.
+ * EBP names counter 0, EDI its selector, and ESI the event.
+ */
 	.macro write_msr number, value
 	mov ecx, \number
 	mov eax, \value
@@ -8,9 +11,14 @@
 	.endm
 
 	.macro arm
-	write_msr 0xc1, -1000		/* Counter 0 */
-	write_msr 0x390, 1		/* Its overflow bit */
-	write_msr 0x834, 0x400		/* LVTPC, as an NMI */
+	mov ecx, ebp
+	mov eax, -1000
+	mov edx, 0xffff
+	wrmsr
+	cmp ebp, 0xc1
+	jne 2f
+	write_msr 0x390, 1		/* Intel's overflow bit */
+2:	write_msr 0x834, 0x400		/* LVTPC, as an NMI */
 	.endm
 
 	.pushsection .rodata.guest_code, "a"
@@ -25,7 +33,7 @@ guest_code:
 	write_msr 0x1b, 0xfee00d00	/* The x2APIC */
 	write_msr 0x80f, 0x1ff
 	arm
-	write_msr 0x186, 0x5301c4	/* Conditional branches, with a PMI */
+	write_msr edi, esi
 	mov esi, 100000
 1:	dec esi
 	jnz 1b

@@ -6,7 +6,7 @@ use std::error::Error;
 
 use kvm_bindings::{kvm_regs, kvm_userspace_memory_region, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::{Kvm, VcpuExit};
-use vpmu_core::{HostPmu, Request};
+use vpmu_core::{Cpu, HostPmu, Request, Vendor};
 
 const CODE_SIZE: usize = 0x200;
 
@@ -56,7 +56,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut system = vcpu.get_sregs()?;
     (system.cs.base, system.cs.selector) = (0, 0);
     vcpu.set_sregs(&system)?;
-    vcpu.set_regs(&kvm_regs { rip: 0x100, rsp: 4096, rflags: 2, ..Default::default() })?;
+    // Counter 0, its selector, and branches with a PMI.
+    let (rbp, rdi, rsi) = match Cpu::probe().vendor {
+        Vendor::Intel => (0xc1, 0x186, 0x53_01c4),
+        _ => (0xc001_0201, 0xc001_0200, 0x53_00c2),
+    };
+    let start = kvm_regs { rip: 0x100, rsp: 4096, rflags: 2, ..Default::default() };
+    vcpu.set_regs(&kvm_regs { rbp, rdi, rsi, ..start })?;
     match vcpu.run()? {
         VcpuExit::IoOut(_, &[samples]) => println!("samples={samples}"),
         exit => return Err(format!("the guest stopped with {exit:?}").into()),

@@ -80,6 +80,8 @@ pub fn render(Supervisor { vm, observers, .. }: &Supervisor) -> Result<Response>
     page.add("paused", "Whether the VM is paused.", "", [("", vm.is_paused().into())]);
     page.add("pmu_mode", "1 for the mode of the guest's PMU.", "mode", modes);
     page.add("exits_total", "VM exits.", "reason", entries(&statistics.exits.by_reason));
+    // A zero would pass for a count.
+    let routes = routes.into_iter().skip(statistics.direct_pmis_uncounted.into());
     page.add("pmis_total", "PMIs, by how they reached the guest.", "route", routes);
     page.add(
         "entries_not_direct_total",

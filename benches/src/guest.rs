@@ -4,8 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::kvm_regs;
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use vpmu_core::{HostPmu, Mode, Request, Vendor, VmPmu};
-use vpmu_selftest::guest::registers::{AS_NMI, LEGACY_COUNTER, LVTPC, SELECTOR, STATUS_RESET};
+use vpmu_core::{HostPmu, Mode, Request, VmPmu};
+use vpmu_selftest::guest::registers::{
+    AMD_SELECTOR, AMD_STATUS_CLEAR, AS_NMI, LEGACY_COUNTER, LVTPC, Pmu, STATUS_RESET, pmu, selector,
+};
 use x86::irq::{GENERAL_PROTECTION_FAULT_VECTOR, NONMASKABLE_INTERRUPT_VECTOR};
 use x86::msr::{IA32_APIC_BASE, IA32_X2APIC_SIVR};
 
@@ -24,6 +26,8 @@ std::arch::global_asm!(
     VMM_PORT = const VMM_PORT,
     COUNTER = const LEGACY_COUNTER,
     STATUS_RESET = const STATUS_RESET,
+    AMD_COUNTER = const AMD_SELECTOR + 1,
+    AMD_STATUS_CLEAR = const AMD_STATUS_CLEAR,
     LVTPC = const LVTPC,
     AS_NMI = const AS_NMI,
 );
@@ -34,12 +38,19 @@ unsafe extern "C" {
 }
 
 fn address_of(routine: Routine) -> u16 {
+    let routine = match (routine, pmu()) {
+        (Routine::Pmi, Pmu::Zen2 | Pmu::Zen4) => Routine::PmiOnAmd,
+        (Routine::NmiHandler, Pmu::Zen2) => Routine::NmiHandlerOnZen2,
+        (Routine::NmiHandler, Pmu::Zen4) => Routine::NmiHandlerOnZen4,
+        _ => routine,
+    };
     CODE + routine as u16 * ROUTINE_SIZE
 }
 
 /// A VM that is ready to repeat an operation.
 pub struct Guest {
-    operation: Operation,
+    /// What each run begins with.
+    registers: kvm_regs,
     pmu: VmPmu,
     vcpu: VcpuFd,
     vm: VmFd,
@@ -52,8 +63,8 @@ impl Guest {
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         let host = HostPmu::probe(&kvm)?;
         let plan = host.plan(Request::Exactly(mode))?;
-        let has_pmu = mode != Mode::Off && host.cpu.vendor == Vendor::Intel;
-        ensure!(has_pmu || !operation.needs_pmu(), "it needs an Intel PMU in the guest");
+        let has_pmu = mode != Mode::Off;
+        ensure!(has_pmu || !operation.needs_pmu(), "it needs a PMU in the guest");
 
         let vm = kvm.create_vm()?;
         let memory = map_memory(&vm)?;
@@ -64,7 +75,15 @@ impl Guest {
         (system.cs.base, system.cs.selector) = (0, 0);
         vcpu.set_sregs(&system)?;
 
-        let mut guest = Self { operation, pmu, vcpu, vm, _memory: memory };
+        let registers = kvm_regs {
+            rip: address_of(operation.routine).into(),
+            rax: (operation.eax)(),
+            rbx: operation.ebx.into(),
+            rcx: operation.ecx.number().context("this PMU has no global registers")?.into(),
+            rdx: operation.edx.into(),
+            ..Default::default()
+        };
+        let mut guest = Self { registers, pmu, vcpu, vm, _memory: memory };
         guest.start_counting(if has_pmu { operation.counting } else { Counting::Nothing })?;
         // The first turns fault pages in and create perf events.
         guest.run(100)?;
@@ -72,33 +91,29 @@ impl Guest {
     }
 
     fn start_counting(&mut self, counting: Counting) -> Result<()> {
-        const X2APIC_OF_BOOT_CPU: u32 = 0xfee0_0d00;
-        const APIC_ENABLED: u32 = 0x1ff;
+        const X2APIC_OF_BOOT_CPU: u64 = 0xfee0_0d00;
+        const APIC_ENABLED: u64 = 0x1ff;
 
         // As Linux leaves them.
         let apic = [
             (IA32_APIC_BASE, X2APIC_OF_BOOT_CPU),
             (IA32_X2APIC_SIVR, APIC_ENABLED),
-            (LVTPC, AS_NMI.try_into()?),
+            (LVTPC, AS_NMI),
         ];
-        let selectors = counting.selectors().iter().map(|&selector| (SELECTOR, selector));
-        apic.into_iter()
-            .chain(selectors)
-            .try_for_each(|(msr, value)| self.enter(Operation::write("", msr, value), 1))
+        let selectors = counting.selectors().into_iter().map(|value| (selector(0), value));
+        let rip = address_of(Routine::Wrmsr).into();
+        apic.into_iter().chain(selectors).try_for_each(|(msr, rax)| {
+            self.enter(kvm_regs { rip, rax, rcx: msr.into(), ..Default::default() }, 1)
+        })
     }
 
-    fn enter(&mut self, operation: Operation, turns: u32) -> Result<()> {
+    fn enter(&mut self, registers: kvm_regs, turns: u32) -> Result<()> {
         const RFLAGS_RESERVED: u64 = 1 << 1;
         self.vcpu.set_regs(&kvm_regs {
-            rip: address_of(operation.routine).into(),
             rsp: MEMORY_SIZE as u64,
-            rax: operation.eax.into(),
-            rbx: operation.ebx.into(),
-            rcx: operation.ecx.into(),
-            rdx: operation.edx.into(),
             rsi: turns.into(),
             rflags: RFLAGS_RESERVED,
-            ..Default::default()
+            ..registers
         })?;
         match self.vcpu.run()? {
             VcpuExit::IoOut(VMM_PORT, _) => Ok(()),
@@ -109,7 +124,7 @@ impl Guest {
     /// Does the operation from 1 to [`MAX_TURNS`] times, in one call of `KVM_RUN`.
     pub fn run(&mut self, turns: u32) -> Result<()> {
         ensure!((1..=MAX_TURNS).contains(&turns), "a run cannot have {turns} turns");
-        self.enter(self.operation, turns)
+        self.enter(self.registers, turns)
     }
 
     /// Clears the strikes that a run of PMIs has earned, which would add up to a demotion.

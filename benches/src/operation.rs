@@ -1,7 +1,7 @@
 //! What is measured.
 
-use x86::msr::{
-    IA32_A_PMC0, IA32_PERF_GLOBAL_CTRL, IA32_PERF_GLOBAL_STAUS, IA32_PERFEVTSEL0, IA32_PMC0,
+use vpmu_selftest::guest::registers::{
+    self, LEGACY_COUNTER, branches_event, cycles_event, globals, is_intel,
 };
 
 /// In the order of routines.S.
@@ -16,18 +16,45 @@ pub(crate) enum Routine {
     In,
     Out,
     Pmi,
+    PmiOnAmd,
     NmiHandler,
+    NmiHandlerOnZen2,
+    NmiHandlerOnZen4,
     FaultHandler,
 }
 
-const ENABLED_IN_EVERY_RING: u32 = 0x43_0000;
+/// What a routine finds in ECX.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Register {
+    Selector,
+    Counter,
+    FullWidthCounter,
+    GlobalCtrl,
+    GlobalStatus,
+    Number(u32),
+}
+
+impl Register {
+    /// Its number on this CPU, if that has it.
+    pub(crate) fn number(self) -> Option<u32> {
+        Some(match self {
+            Self::Selector => registers::selector(0),
+            Self::Counter if is_intel() => LEGACY_COUNTER,
+            Self::Counter | Self::FullWidthCounter => registers::counter(0),
+            Self::GlobalCtrl => globals()?.control,
+            Self::GlobalStatus => globals()?.status,
+            Self::Number(number) => number,
+        })
+    }
+}
+
+const ENABLED_IN_EVERY_RING: u64 = 0x43_0000;
 const IN_RING_3: u32 = 1 << 16;
-const INTERRUPT: u32 = 1 << 20;
 
 /// The edge and level register of KVM's own PIC, so that the VMM is not involved.
 const KERNEL_PORT: u32 = 0x4d0;
 /// No CPU has it.
-const ABSENT_MSR: u32 = 0x1fff;
+const ABSENT_MSR: Register = Register::Number(0x1fff);
 
 /// What the guest's counter 0 counts meanwhile.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,15 +73,21 @@ pub(crate) enum Counting {
 
 impl Counting {
     /// The values that the guest writes to its selector, in turn.
-    pub(crate) const fn selectors(self) -> &'static [u32] {
+    pub(crate) fn selectors(self) -> Vec<u64> {
         match self {
-            Self::Nothing => &[],
-            Self::Cycles => &[ENABLED_IN_EVERY_RING | 0x3c],
-            Self::Instructions => &[ENABLED_IN_EVERY_RING | 0xc0],
-            Self::SampledBranches => &[ENABLED_IN_EVERY_RING | INTERRUPT | 0xc4],
-            Self::Stopped => &[ENABLED_IN_EVERY_RING | 0x3c, 0],
+            Self::Nothing => Vec::new(),
+            Self::Cycles => vec![count_cycles()],
+            Self::Instructions => vec![ENABLED_IN_EVERY_RING | 0xc0],
+            Self::SampledBranches => {
+                vec![ENABLED_IN_EVERY_RING | registers::INTERRUPT | branches_event()]
+            }
+            Self::Stopped => vec![count_cycles(), 0],
         }
     }
+}
+
+fn count_cycles() -> u64 {
+    ENABLED_IN_EVERY_RING | cycles_event()
 }
 
 /// Something that a guest does over and over.
@@ -64,22 +97,22 @@ pub struct Operation {
     pub name: &'static str,
     pub(crate) routine: Routine,
     pub(crate) counting: Counting,
-    pub(crate) eax: u32,
+    pub(crate) eax: fn() -> u64,
     pub(crate) ebx: u32,
-    pub(crate) ecx: u32,
+    pub(crate) ecx: Register,
     pub(crate) edx: u32,
 }
 
 impl Operation {
     const fn new(name: &'static str, routine: Routine, counting: Counting) -> Self {
-        Self { name, routine, counting, eax: 0, ebx: 0, ecx: 0, edx: 0 }
+        Self { name, routine, counting, eax: || 0, ebx: 0, ecx: Register::Number(0), edx: 0 }
     }
 
-    const fn read(name: &'static str, msr: u32) -> Self {
+    const fn read(name: &'static str, msr: Register) -> Self {
         Self { ecx: msr, ..Self::new(name, Routine::Rdmsr, Counting::Cycles) }
     }
 
-    pub(crate) const fn write(name: &'static str, msr: u32, value: u32) -> Self {
+    const fn write(name: &'static str, msr: Register, value: fn() -> u64) -> Self {
         Self { ecx: msr, eax: value, ..Self::new(name, Routine::Wrmsr, Counting::Cycles) }
     }
 
@@ -92,14 +125,12 @@ impl Operation {
         Self { counting, ..Self::read(name, ABSENT_MSR) }
     }
 
-    /// Whether it makes sense only with an Intel PMU. The rest then run with no counter.
+    /// Whether it makes sense only with a PMU. The rest then run with no counter.
     pub(crate) fn needs_pmu(&self) -> bool {
         let uses_msr = matches!(self.routine, Routine::Rdmsr | Routine::Wrmsr);
         matches!(self.routine, Routine::Rdpmc | Routine::Pmi) || uses_msr && self.ecx != ABSENT_MSR
     }
 }
-
-const CYCLES: u32 = Counting::Cycles.selectors()[0];
 
 /// From the write that winds a counter to its brink, to the return from the handler.
 pub const PMI_ROUND_TRIP: Operation =
@@ -111,14 +142,17 @@ pub const VCPU_SWITCH: Operation =
 
 /// Every operation that is measured by its turns.
 pub const OPERATIONS: &[Operation] = &[
-    Operation::read("read_selector", IA32_PERFEVTSEL0),
-    Operation::write("write_selector", IA32_PERFEVTSEL0, CYCLES),
-    Operation { ebx: IN_RING_3, ..Operation::write("change_selector", IA32_PERFEVTSEL0, CYCLES) },
-    Operation::read("read_counter", IA32_PMC0),
-    Operation::write("write_counter", IA32_A_PMC0, 0),
-    Operation::read("read_global_ctrl", IA32_PERF_GLOBAL_CTRL),
-    Operation::write("write_global_ctrl", IA32_PERF_GLOBAL_CTRL, 1),
-    Operation::read("read_global_status", IA32_PERF_GLOBAL_STAUS),
+    Operation::read("read_selector", Register::Selector),
+    Operation::write("write_selector", Register::Selector, count_cycles),
+    Operation {
+        ebx: IN_RING_3,
+        ..Operation::write("change_selector", Register::Selector, count_cycles)
+    },
+    Operation::read("read_counter", Register::Counter),
+    Operation::write("write_counter", Register::FullWidthCounter, || 0),
+    Operation::read("read_global_ctrl", Register::GlobalCtrl),
+    Operation::write("write_global_ctrl", Register::GlobalCtrl, || 1),
+    Operation::read("read_global_status", Register::GlobalStatus),
     Operation::new("rdpmc", Routine::Rdpmc, Counting::Cycles),
     Operation::new("cpuid_no_counter", Routine::Cpuid, Counting::Nothing),
     Operation::new("cpuid", Routine::Cpuid, Counting::Cycles),

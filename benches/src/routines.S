@@ -53,7 +53,7 @@ bench_routines:
 
 	routine		/* Hypercall 0 does not exist, so KVM only answers. */
 	xor eax, eax
-	vmcall
+	vmcall		/* On AMD, KVM makes it a VMMCALL in the first turn. */
 	repeat
 
 	routine
@@ -71,9 +71,29 @@ bench_routines:
 	jz 2b
 	repeat
 
-	routine		/* The NMI handler. */
+	routine		/* Likewise on AMD, whose counters do not extend the sign. */
+	xor di, di
+	mov ecx, {AMD_COUNTER}
+	mov eax, -1
+	mov edx, 0xffff
+	wrmsr
+2:	test di, di
+	jz 2b
+	repeat
+
+	routine		/* The NMI handlers write what Linux's do: on Intel, */
 	write_msr {STATUS_RESET}, 1
 	write_msr {LVTPC}, {AS_NMI}
+	inc di
+	iret
+
+	routine		/* on Zen 2, */
+	write_msr {LVTPC}, {AS_NMI}
+	inc di
+	iret
+
+	routine		/* and on Zen 4. */
+	write_msr {AMD_STATUS_CLEAR}, 1
 	inc di
 	iret
 

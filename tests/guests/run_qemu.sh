@@ -19,6 +19,6 @@ chmod +x "$root/init"
 # QEMU loads it over the ACPI tables in the last page of memory, unless it is of whole pages.
 truncate -s $((($(wc -c < qemu.cpio) + 4095) / 4096 * 4096)) qemu.cpio
 
-./qemu-system-x86_64 -L . -machine microvm,pit=off,pic=off,rtc=off -accel kvm -cpu "${1:-host,vmx=off}" \
+./qemu-system-x86_64 -L . -machine microvm,pit=off,pic=off,rtc=off -accel kvm -cpu "${1:-host,vmx=off,svm=off}" \
 	-m 128 -nodefaults -no-user-config -display none -no-reboot -serial stdio \
 	-kernel vmlinux -initrd qemu.cpio -append 'console=ttyS0 loglevel=1 pci=off reboot=t panic=-1'

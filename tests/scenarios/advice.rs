@@ -1,6 +1,6 @@
 //! The VMM tells the user what went wrong around a guest, and its advice follows the cause.
 
-use crate::harness::Host::{Amd, Intel};
+use crate::harness::Host::{Amd, Shim};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -24,9 +24,9 @@ fn hidden_tail_of_a_disk_is_told_of() {
 #[ignore = "needs the lab"]
 fn emulated_counters_that_the_host_has_pinned_are_told_of() {
     let run = "vmm-passthrough --kernel vmlinux --memory size=128M --pmu mode=emulated -- true";
-    assert_eq!(Intel.succeed(run).stderr, "");
+    assert_eq!(Shim.succeed(run).stderr, "");
     let pinned =
-        Intel.succeed(&format!("perf stat -o /dev/null -a {} {run}", "-e branches:D ".repeat(4)));
+        Shim.succeed(&format!("perf stat -o /dev/null -a {} {run}", "-e branches:D ".repeat(4)));
     assert!(pinned.stderr.contains("pinned 4 of the 4 counters"));
 }
 

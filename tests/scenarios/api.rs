@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::Host::{Amd, Intel};
+use crate::harness::Host::{Amd, Shim};
 use crate::harness::{Outcome, with_api};
 
 /// The body of the nth response whose line of status begins so.
@@ -68,7 +68,7 @@ fn stalled_and_oversized_requests_are_refused_while_others_are_served() {
 #[test]
 #[ignore = "needs the lab"]
 fn pmu_mode_of_a_running_vm_changes_and_the_metrics_show_it() {
-    let session = Intel.succeed(&with_api(
+    let session = Shim.succeed(&with_api(
         "--kernel /lab/run/sample_forever --memory size=64M --pmu mode=deferred",
         r#"read -r _ < output; api PUT vm.pmu '{"mode": "direct"}'; api PUT vm.pmu '{"mode": "off"}'
            api PUT vm.pmu '{"mode": "software"}'; usleep 100; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,

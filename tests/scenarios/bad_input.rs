@@ -1,7 +1,7 @@
 //! Each kind of bad input gets one message, with the cause and the next step.
 
 use crate::harness::AS_NOBODY;
-use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
+use crate::harness::Host::{Amd, Exclusive, Shim, Stock};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -21,20 +21,20 @@ fn kvm_that_is_absent_or_forbidden() {
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_on_amd() {
-    Amd.refuse("vmm --pmu-passthrough -- true", "needs an Intel CPU", "--pmu mode=auto");
+    Amd.refuse("vmm --pmu-passthrough -- true", "KVM has no PMU to give", "--pmu mode=off");
 }
 
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_without_the_shim() {
-    StockIntel.refuse("vmm --pmu-passthrough -- true", "does not have the shim", "docs/shim.md");
+    Stock.refuse("vmm --pmu-passthrough -- true", "does not have the shim", "docs/shim.md");
 }
 
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_while_the_nmi_watchdog_holds_a_counter() {
     let watchdog = "sysctl -qw kernel.nmi_watchdog=1; trap 'sysctl -qw kernel.nmi_watchdog=0' EXIT";
-    ExclusiveIntel.refuse(
+    Exclusive.refuse(
         &format!("{watchdog}; vmm --pmu-passthrough -- true"),
         "NMI watchdog",
         "sysctl kernel.nmi_watchdog=0",
@@ -44,7 +44,7 @@ fn passthrough_while_the_nmi_watchdog_holds_a_counter() {
 #[test]
 #[ignore = "needs the lab"]
 fn passthrough_while_host_perf_holds_the_pmu() {
-    ExclusiveIntel.refuse("perf stat -o /dev/null -e cycles vmm-passthrough --kernel vmlinux --pmu-passthrough -- true", "perf event on the host", "doctor");
+    Exclusive.refuse("perf stat -o /dev/null -e cycles vmm-passthrough --kernel vmlinux --pmu-passthrough -- true", "perf event on the host", "doctor");
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn guest_that_panics() {
 #[test]
 #[ignore = "needs the lab"]
 fn guest_that_triple_faults() {
-    Intel.refuse("vmm-passthrough --kernel triple_fault", "triple-faulted", "--kernel");
+    Shim.refuse("vmm-passthrough --kernel triple_fault", "triple-faulted", "--kernel");
 }
 
 #[test]

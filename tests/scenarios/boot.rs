@@ -1,6 +1,6 @@
 //! Kernels, CPUs and memory.
 
-use crate::harness::Host::{Amd, Intel};
+use crate::harness::Host::{Amd, Shim};
 
 const TOPOLOGY: &str = "sh -c 'cd /sys/devices/system/cpu; cat cpu?/topology/core_id cpu0/topology/package_cpus_list; \
                         dmesg | grep -ciE \"x2apic enabled\"; ! dmesg | grep -E \"WARNING|Firmware Bug|ACPI.*Error\"'";
@@ -8,7 +8,7 @@ const TOPOLOGY: &str = "sh -c 'cd /sys/devices/system/cpu; cat cpu?/topology/cor
 #[test]
 #[ignore = "needs the lab"]
 fn elf_kernel_boots_three_vcpus_as_three_cores_with_x2apic() {
-    for host in [Amd, Intel] {
+    for host in [Amd, Shim] {
         assert_eq!(
             host.succeed(&format!("vmm --cpus boot=3 -- {TOPOLOGY}")).stdout,
             "0\n1\n2\n0-2\n1\n"

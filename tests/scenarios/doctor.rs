@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Host::{Amd, ExclusiveIntel, Intel, StockIntel};
+use crate::harness::Host::{Amd, Exclusive, Shim, Stock};
 
 const MODES: [&str; 6] = ["off", "emulated", "mediated", "deferred", "direct", "trusted"];
 const DOCTOR: &str = "vmm-passthrough doctor --json";
@@ -14,7 +14,7 @@ fn available_modes(report: &Value) -> Vec<&str> {
 #[test]
 #[ignore = "needs the lab"]
 fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
-    let shim = Intel.succeed(DOCTOR).json();
+    let shim = Shim.succeed(DOCTOR).json();
     assert_eq!(available_modes(&shim), MODES);
     assert_eq!(shim["lbr"], true);
     assert_eq!(
@@ -22,9 +22,9 @@ fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
         (&json!(4), &json!(1))
     );
     assert_eq!(shim["pmu_holder"]["kind"], "shared");
-    assert_eq!(ExclusiveIntel.succeed(DOCTOR).json()["pmu_holder"]["kind"], "nobody");
+    assert_eq!(Exclusive.succeed(DOCTOR).json()["pmu_holder"]["kind"], "nobody");
 
-    let stock = StockIntel.succeed(DOCTOR).json();
+    let stock = Stock.succeed(DOCTOR).json();
     assert_eq!((available_modes(&stock), &stock["shim"]), (vec!["off", "emulated"], &Value::Null));
     assert!(stock["modes"]["direct"]["fix"].as_str().unwrap().contains("install the shim"));
 
@@ -32,7 +32,7 @@ fn each_host_reports_its_modes_and_the_fix_for_the_rest() {
     assert!(
         Amd.succeed("vmm-passthrough doctor")
             .stdout
-            .contains("direct    not available: it needs an Intel CPU")
+            .contains("direct    not available: KVM has no PMU to give")
     );
 }
 
@@ -49,9 +49,7 @@ fn host_without_kvm_still_gets_a_report() {
 #[test]
 #[ignore = "needs the lab"]
 fn host_process_that_holds_the_pmu_is_named() {
-    let holder = &ExclusiveIntel
-        .succeed(&format!("perf stat -o /dev/null -e cycles {DOCTOR}"))
-        .json()["pmu_holder"];
+    let holder = &Exclusive.succeed(&format!("perf stat -o /dev/null -e cycles {DOCTOR}")).json()["pmu_holder"];
     assert_eq!(
         (&holder["kind"], &holder["processes"][0]["name"]),
         (&json!("host_perf"), &json!("perf"))
@@ -61,7 +59,7 @@ fn host_process_that_holds_the_pmu_is_named() {
 #[test]
 #[ignore = "needs the lab"]
 fn without_sharing_a_passthrough_vm_holds_the_pmu_until_it_ends() {
-    let outcome = ExclusiveIntel.succeed(&format!(
+    let outcome = Exclusive.succeed(&format!(
         "vmm --pmu-passthrough -- sleep 1000 & ./wait_for sh -c \"ls -l /proc/$!/fd | grep vpmu-stats\"
          ./branch_loop; vmm --pmu mode=emulated -- true; {DOCTOR} > held.json
          kill $!; wait; ./branch_loop; cat held.json"

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::Host::{Amd, Intel, StockIntel};
+use crate::harness::Host::{Amd, Shim, Stock};
 use crate::harness::{AS_NOBODY, Outcome, with_api};
 
 fn log_lines(outcome: &Outcome) -> Vec<Value> {
@@ -33,7 +33,7 @@ fn check_slots(lines: &[Value]) {
 #[test]
 #[ignore = "needs the lab"]
 fn counter_wraps_unnoticed_and_a_guest_with_no_agent_shows_by_address_space() {
-    let host = Intel.succeed(
+    let host = Shim.succeed(
         r#"counter=/sys/class/powercap/intel-rapl:0/energy_uj; ./approach_wrap
            vmm-passthrough --kernel spin --serial null --energy out=/tmp/wrap,idle=10,interval=10ms &
            ./put_first $$ sh -c "until test -e /tmp/wrap; do usleep 1000; done
@@ -50,8 +50,8 @@ fn counter_wraps_unnoticed_and_a_guest_with_no_agent_shows_by_address_space() {
 
 /// Two VMs on the one CPU, each with two processes at 1:3. Returns each process's
 /// energy as a multiple of the lab's truth.
-fn against_the_truth(tracer: &str, options: &str, then: &str) -> (Vec<f64>, Outcome) {
-    let host = Intel.succeed(&format!(
+pub fn against_the_truth(tracer: &str, options: &str, then: &str) -> (Vec<f64>, Outcome) {
+    let host = Shim.succeed(&format!(
         "cd $(mktemp -d); PATH=$PATH:/lab/run; mkfifo a.go b.go ready; exec 7<> a.go 8<> b.go 9<> ready
          for vm in a b; do
              vmm {options} --energy tracer={tracer},out=log,vm=$vm,interval=50ms --copy /lab/run/split_time --copy /lab/run/branch_loop -- \
@@ -96,7 +96,7 @@ fn each_process_of_two_vms_gets_its_true_energy_by_either_tracer() {
 #[test]
 #[ignore = "needs the lab"]
 fn cr3_ring_has_every_switch_or_counts_it_as_dropped() {
-    for (host, mode) in [(Intel, "off"), (Intel, "trusted"), (Amd, "off")] {
+    for (host, mode) in [(Shim, "off"), (Shim, "trusted"), (Amd, "off")] {
         let trace = host.succeed(&format!("./stress {mode} trace-cr3"));
         assert_eq!((trace.figures("switches"), trace.figure("kept")), (vec![200, 10], 32_768));
         // The first run is the one that the flood begins in. The host may preempt a few more.
@@ -110,17 +110,13 @@ fn cr3_ring_has_every_switch_or_counts_it_as_dropped() {
 #[ignore = "needs the lab"]
 fn what_cannot_be_measured_is_refused_and_never_reads_as_zero() {
     Amd.refuse("vmm --energy tracer=cr3 -- true", "no RAPL counters", "modprobe intel_rapl_msr");
-    StockIntel.refuse(
-        "vmm --energy tracer=cr3 -- true",
-        "does not have the shim",
-        "install the shim",
-    );
-    Intel.refuse("vmm --pmu-passthrough --energy tracer=pt -- true", "LVTPC", "tracer=cr3");
-    Intel.refuse("vmm --energy interval=1ms -- true", "every 1ms", "10ms");
+    Stock.refuse("vmm --energy tracer=cr3 -- true", "does not have the shim", "install the shim");
+    Shim.refuse("vmm --pmu-passthrough --energy tracer=pt -- true", "LVTPC", "tracer=cr3");
+    Shim.refuse("vmm --energy interval=1ms -- true", "every 1ms", "10ms");
     let as_nobody = format!(
         "trap 'chmod 600 /dev/kvm' EXIT; chmod 666 /dev/kvm; {AS_NOBODY} /lab/bin/vmm-passthrough -- --kernel spin --serial null --energy"
     );
-    Intel.refuse(&as_nobody, "Permission denied", "run as root");
+    Shim.refuse(&as_nobody, "Permission denied", "run as root");
     Amd.refuse(
         &with_made_up_rapl("kill $!; vmm --energy tracer=cr3 -- true"),
         "stands still",
@@ -192,7 +188,7 @@ fn api_starts_reads_and_stops_the_meter_on_amd_and_the_guest_may_read_its_share(
 #[ignore = "needs the lab"]
 fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
     let record = "perf record --quiet --no-buildid --no-bpf-event -e intel_pt/branch=0,cyc/";
-    let host = Intel.succeed(&format!(
+    let host = Shim.succeed(&format!(
         "{record} -o /tmp/pt.data ./microbench off cr3_write > /dev/null && vmm-passthrough trace /tmp/pt.data > /tmp/runs &&
          echo first=$(grep -c ' 0x0*2000 ' /tmp/runs) second=$(grep -c ' 0x0*4000 ' /tmp/runs) &&
          {record} -o - sh -c './microbench off cr3_write > /dev/null' | vmm-passthrough trace --counts -"
@@ -207,8 +203,8 @@ fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn short_commands_energy_goes_to_names() {
-    let host = Intel.succeed(
+pub fn short_commands_energy_goes_to_names() {
+    let host = Shim.succeed(
         "cd $(mktemp -d); vmm --energy tracer=cr3,out=log,idle=10 -- /lab/run/split_time 1000000 > /dev/null; cat log",
     );
     let lines = log_lines(&host);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use lab::Machine;
 use serde_json::json;
 
-use crate::harness::Host::{Intel, Sapphire};
+use crate::harness::Host::{Sapphire, Shim};
 use crate::harness::{Outcome, PASSTHROUGH_MODES, run_on, with_api};
 use crate::snapshots::{QUIT, SAVE};
 
@@ -200,12 +200,8 @@ fn each_request_gets_its_features_and_emulation_says_that_they_stand_still() {
 #[test]
 #[ignore = "needs the lab"]
 fn feature_that_cannot_be_had_is_refused_with_the_reason_and_doctor_lists_it() {
-    Intel.refuse(
-        "vmm --pmu mode=direct,pebs=on -- true",
-        "an Ice Lake server or later",
-        "pebs=off",
-    );
-    Intel.refuse("vmm --pmu mode=direct,topdown=on -- true", "PERF_METRICS", "topdown=off");
+    Shim.refuse("vmm --pmu mode=direct,pebs=on -- true", "an Ice Lake server or later", "pebs=off");
+    Shim.refuse("vmm --pmu mode=direct,topdown=on -- true", "PERF_METRICS", "topdown=off");
     Sapphire.refuse(
         "vmm --pmu mode=emulated,lbr=on -- true",
         "needs passthrough",
@@ -217,7 +213,7 @@ fn feature_that_cannot_be_had_is_refused_with_the_reason_and_doctor_lists_it() {
         "scope=guest",
     );
 
-    for (host, expected) in [(Intel, [true, false, false, false]), (Sapphire, [true; 4])] {
+    for (host, expected) in [(Shim, [true, false, false, false]), (Sapphire, [true; 4])] {
         let report = host.succeed("vmm-passthrough doctor --json").json();
         let available = ["lbr", "pebs", "topdown", "offcore"]
             .map(|name| &report["features"][name]["available"]);

@@ -1,5 +1,6 @@
 //! Runs scenarios on lab machines, booting as few as it can.
 
+use std::cell::Cell;
 use std::sync::{Mutex, Once};
 use std::time::Duration;
 
@@ -7,13 +8,53 @@ use lab::build::Series;
 use lab::{Config, Machine, Output, ThisMachine, Vendor, build};
 use serde_json::Value;
 
+/// The PMU of each [`Host`] that names none of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pmu {
+    Skylake,
+    Zen2,
+    Zen4,
+}
+
+thread_local! {
+    /// Each scenario has a thread of its own.
+    pub static PMU: Cell<Pmu> = const { Cell::new(Pmu::Skylake) };
+}
+
+/// Picks what holds for this scenario's PMU.
+pub fn by_pmu<T>(on_skylake: T, on_zen_2: T, on_zen_4: T) -> T {
+    match PMU.get() {
+        Pmu::Skylake => on_skylake,
+        Pmu::Zen2 => on_zen_2,
+        Pmu::Zen4 => on_zen_4,
+    }
+}
+
+pub fn by_vendor<T>(on_intel: T, on_amd: T) -> T {
+    if PMU.get() == Pmu::Skylake { on_intel } else { on_amd }
+}
+
+pub fn lbr_depth() -> u64 {
+    by_vendor(32, 16)
+}
+
+/// What a Linux guest's PMI costs. Before Zen 4, Linux writes LVTPC on AMD too.
+pub fn exits_per_pmi(mode: &str) -> u64 {
+    match mode {
+        "emulated" => by_pmu(9, 5, 7),
+        "mediated" | "deferred" => by_pmu(2, 3, 1),
+        "direct" => by_pmu(1, 1, 0),
+        _ => 0,
+    }
+}
+
 /// A kind of host. Scenarios share hosts, so each must leave its own as it found it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Host {
-    Intel,
-    IntelWithTwoCpus,
+    Shim,
+    TwoCpus,
     /// Without the patch that shares the PMU with host perf.
-    ExclusiveIntel,
+    Exclusive,
     /// PMIs trail their overflows by this many ticks.
     Skidding(u32),
     IceLake,
@@ -23,7 +64,7 @@ pub enum Host {
     WithoutApicv,
     /// With all that real machines do, varied by this seed.
     LikeHardware(u64),
-    StockIntel,
+    Stock,
     /// Linux 7 with its own mediated vPMU on, and guests of this series.
     Upstream(Series),
     /// Linux 7 with the shim, and guests of the same.
@@ -33,7 +74,7 @@ pub enum Host {
     Workstation,
 }
 
-static IDLE: Mutex<Vec<(Host, Machine)>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<((Host, Pmu), Machine)>> = Mutex::new(Vec::new());
 
 impl Host {
     pub fn config(self) -> Config {
@@ -45,23 +86,25 @@ impl Host {
         config.software.push(build::Software::Curl);
         config.checked = std::env::var_os("LAB_CHECKED").is_some();
         if std::env::var_os("LAB_LINUX_7").is_some()
-            && !matches!(self, Self::ExclusiveIntel | Self::StockIntel)
+            && !matches!(self, Self::Exclusive | Self::Stock)
         {
             config.linux = Series::Linux7;
         }
+        config.vendor = by_vendor(Vendor::Intel, Vendor::Zen);
+        config.pmu_shape = by_pmu("skylake", "zen2", "zen4").into();
         let is_slow = config.checked || matches!(self, Self::LikeHardware(_));
         config.timeout = Duration::from_secs(if is_slow { 900 } else { 300 });
         match self {
-            Self::Intel => {}
-            Self::IntelWithTwoCpus => config.cpus = 2,
-            Self::ExclusiveIntel => config.exclusive = true,
+            Self::Shim => {}
+            Self::TwoCpus => config.cpus = 2,
+            Self::Exclusive => config.exclusive = true,
             Self::Skidding(ticks) => config.pmu_skid = ticks,
             Self::IceLake => config.pmu_shape = "icelake".into(),
             Self::Sapphire => config.pmu_shape = "sapphire".into(),
             Self::Hybrid => (config.cpus, config.pmu_shape) = (2, "alderlake".into()),
             Self::WithoutApicv => config.apicv = false,
             Self::LikeHardware(seed) => (config.cpus, config.like_hardware) = (2, Some(seed)),
-            Self::StockIntel => config.stock = true,
+            Self::Stock => config.stock = true,
             Self::Upstream(guest) => {
                 (config.linux, config.guest_linux, config.stock) = (Series::Linux7, guest, true);
             }
@@ -92,13 +135,14 @@ impl Host {
     /// Runs a shell command, in which `vmm` is the VMM with the lab's kernel.
     #[track_caller]
     pub fn run(self, command: &str) -> Outcome {
+        let kind = (self, PMU.get());
         let idle = {
             let mut idle = IDLE.lock().unwrap();
-            idle.iter().position(|(host, _)| *host == self).map(|index| idle.remove(index).1)
+            idle.iter().position(|(idle, _)| *idle == kind).map(|index| idle.remove(index).1)
         };
         let mut machine = idle.unwrap_or_else(|| self.boot());
         let outcome = run_on(&mut machine, command);
-        IDLE.lock().unwrap().push((self, machine));
+        IDLE.lock().unwrap().push((kind, machine));
         outcome
     }
 
@@ -157,9 +201,13 @@ pub fn without_kvm(command: &str) -> Outcome {
     Outcome::of(command, ThisMachine::with_files(&files).unwrap().output(&script).unwrap())
 }
 
+pub fn parameter_file(name: &str) -> String {
+    format!("/sys/module/kvm_{}/parameters/vpmu_{name}", by_vendor("intel", "amd"))
+}
+
 /// Shell commands that give one of the shim's parameters a value until the scenario's shell ends.
 pub fn with_parameter(name: &str, value: &str) -> String {
-    let file = format!("/sys/module/kvm_intel/parameters/vpmu_{name}");
+    let file = parameter_file(name);
     format!("trap \"echo $(cat {file}) > {file}\" EXIT; echo {value} > {file}")
 }
 

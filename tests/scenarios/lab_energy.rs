@@ -1,6 +1,6 @@
 //! Linux's own drivers must accept the lab's RAPL, APERF, MPERF and Intel PT.
 
-use crate::harness::Host::Intel;
+use crate::harness::Host::Shim;
 
 const TICKS_PER_MICROSECOND: u64 = 3500;
 const STATIC_WATTS: u64 = 10;
@@ -9,7 +9,7 @@ const NANOJOULES_PER_TICK: u64 = 10;
 #[test]
 #[ignore = "needs the lab"]
 fn powercap_follows_the_power_model_across_its_wrap() {
-    let outcome = Intel.succeed("./approach_wrap && ./meter_energy");
+    let outcome = Shim.succeed("./approach_wrap && ./meter_energy");
     let [before, after, range, elapsed, aperf, mperf, spin, account] =
         ["before_uj", "after_uj", "range_uj", "elapsed", "aperf", "mperf", "spin", "account_nj"]
             .map(|name| outcome.figure(name));
@@ -28,7 +28,7 @@ fn powercap_follows_the_power_model_across_its_wrap() {
 #[test]
 #[ignore = "needs the lab"]
 fn perf_records_a_trace_through_topa_pmis_and_decodes_it() {
-    let outcome = Intel.succeed("./count_packets true");
+    let outcome = Shim.succeed("./count_packets true");
     let [before, after] = outcome.figures("pmis")[..] else { panic!("not two counts of PMIs") };
     assert!(after > before, "no region of the buffer interrupted");
     assert_eq!([outcome.figure("Bad"), outcome.figure("truncated")], [0, 0]);

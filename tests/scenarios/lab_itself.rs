@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use lab::{Config, MAX_COPY_OUT_MIB, Machine, Vendor, build};
 
-use crate::harness::Host::{Amd, Intel};
+use crate::harness::Host::{Amd, Shim};
 
 fn failure_of(command: &str, timeout: Duration) -> String {
     let mut machine =
@@ -18,7 +18,7 @@ fn failure_of(command: &str, timeout: Duration) -> String {
 #[test]
 #[ignore = "needs the lab"]
 fn streams_and_status_come_back_unchanged() {
-    for host in [Amd, Intel] {
+    for host in [Amd, Shim] {
         let outcome = host.run(r"seq 5000; printf '\r\003\021'; echo oops >&2; exit 42");
         let expected: String = (1..=5000).map(|number| format!("{number}\n")).collect();
         assert_eq!(
@@ -51,7 +51,7 @@ fn host_that_hangs_fails_the_run() {
 #[test]
 #[ignore = "needs the lab"]
 fn vector_registers_survive_context_switches_and_signals_on_the_host_and_in_a_guest() {
-    let both = Intel.succeed("./keep_vectors && vmm -- ./keep_vectors");
+    let both = Shim.succeed("./keep_vectors && vmm -- ./keep_vectors");
     assert_eq!(both.figures("changed"), [0; 4]);
 }
 
@@ -130,6 +130,6 @@ fn copy_out_refuses_paths_that_could_not_arrive_before_it_boots() {
 fn commands_of_every_length_arrive_whole() {
     for length in 1..=40 {
         let word = "x".repeat(length);
-        assert_eq!(Intel.succeed(&format!("echo {word}")).stdout, word + "\n");
+        assert_eq!(Shim.succeed(&format!("echo {word}")).stdout, word + "\n");
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::api::body;
-use crate::harness::Host::{Amd, ExclusiveIntel};
+use crate::harness::Host::{Amd, Exclusive};
 use crate::harness::{Outcome, with_api};
 
 /// A VM of the lab's kernel that runs a shell command. `make_initramfs` must have run.
@@ -168,7 +168,7 @@ pub fn check_rounds<const ROUNDS: usize>() -> Outcome {
     // hundreds of rounds, as a leak would.
     let uncached = "export GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0";
     let rounds = with_api("", &format!("cycle_vms $vmm {ROUNDS} '{config}' < output"));
-    let session = ExclusiveIntel.succeed(&format!("{uncached}; {rounds}"));
+    let session = Exclusive.succeed(&format!("{uncached}; {rounds}"));
     assert_eq!(session.figures("owner_in_run"), [OWNER_GUESTS; ROUNDS]);
     assert_eq!(session.figures("owner_after"), [OWNER_NONE; ROUNDS]);
     assert_eq!(session.figures("threads"), [1; ROUNDS]);

@@ -40,3 +40,4 @@ mod snapshots;
 mod stat;
 mod translation;
 mod unmodified;
+mod zen;

@@ -1,6 +1,6 @@
 //! Hosts that are set up otherwise than the lab's.
 
-use crate::harness::Host::{Amd, StockIntel};
+use crate::harness::Host::{Amd, Stock};
 use crate::harness::{AS_NOBODY, with_api};
 
 #[test]
@@ -50,7 +50,7 @@ fn profile_of_many_vcpus_is_not_held_to_the_soft_limit_on_open_files() {
 #[test]
 #[ignore = "needs the lab"]
 fn kvm_of_linux_5_14_emulates_a_pmu_and_saves_and_restores_it() {
-    let session = StockIntel.succeed(&with_api(
+    let session = Stock.succeed(&with_api(
         "",
         r#"api PUT vmm.shutdown; wait $vmm; mkfifo input; exec 8<> input
            as_old_kvm vmm-passthrough --api-socket api.sock --kernel /lab/run/hold_counter --memory size=64M \

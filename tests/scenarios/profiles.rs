@@ -1,7 +1,7 @@
 //! One profile of guest, KVM and VMM.
 
 use crate::devices::in_cloud_guest;
-use crate::harness::Host::{Amd, Intel, StockIntel};
+use crate::harness::Host::{Amd, Shim, Stock};
 use crate::harness::{Outcome, with_api};
 
 /// The cycles of the folded stacks that contain all of these. A part that ends in a space is the
@@ -62,19 +62,19 @@ fn check_two_vms(report: &Outcome) {
 
 #[test]
 #[ignore = "needs the lab"]
-fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
-    let report = StockIntel.succeed(&two_vms("", ""));
+pub fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
+    let report = Stock.succeed(&two_vms("", ""));
     check_two_vms(&report);
     assert!(report.stdout.contains("the PMU, every 200003 cycles"));
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
+pub fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
     // At another period than the host's.
     let perf =
         "perf record -o NAME.data --quiet --no-buildid --no-bpf-event -g -e cycles -c 300007";
-    let report = Intel.succeed(&two_vms("--pmu-passthrough --copy-out NAME.data", perf));
+    let report = Shim.succeed(&two_vms("--pmu-passthrough --copy-out NAME.data", perf));
     check_two_vms(&report);
     // The lab's own account, at 10 nJ for each cycle.
     let truth = (report.figure("worker1") + report.figure("worker2")) as f64 / 10.0;

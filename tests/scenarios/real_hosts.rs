@@ -2,8 +2,8 @@
 
 use lab::{Config, Machine};
 
-use crate::harness::Host::{ExclusiveIntel, IceLake, Intel, LikeHardware, WithoutApicv};
-use crate::harness::{PASSTHROUGH_MODES, UNTRUSTING_MODES, run_on};
+use crate::harness::Host::{Exclusive, IceLake, LikeHardware, Shim, WithoutApicv};
+use crate::harness::{PASSTHROUGH_MODES, PMU, Pmu, UNTRUSTING_MODES, by_pmu, lbr_depth, run_on};
 
 /// Its NMIs trail the mask of LVTPC, and unmasking that over an overflow raises a PMI.
 const DEMANDING_SEED: u64 = 10;
@@ -35,14 +35,19 @@ pub fn check_seed(seed: u64, modes: &[&str]) {
     let selftest =
         run_on(&mut machine, "echo 1 > /sys/kernel/rcu_expedited; vmm-passthrough selftest");
     assert!(
-        selftest.stdout.ends_with(" 0 failed, 27 skipped\n"),
-        "mediated lacks domain scope, and a Skylake the features of six checks"
+        selftest.stdout.ends_with(&format!(" 0 failed, {} skipped\n", by_pmu(27, 39, 27))),
+        "mediated lacks domain scope, each PMU the features of six checks, and Zen 2's those of three more"
     );
 
     // Each PMI is a branch too, so there is one more sample in a hundred.
     let bare = run_on(&mut machine, "./branch_loop").figure("samples");
     assert!((1005..=1015).contains(&bare), "{bare} samples");
     for mode in modes {
+        if PMU.get() == Pmu::Zen2 {
+            let guest = run_on(&mut machine, &format!("vmm --pmu mode={mode} -- ./branch_loop"));
+            assert!(100 * guest.figure("samples").abs_diff(bare) <= bare, "{mode}");
+            continue;
+        }
         let guest = run_on(
             &mut machine,
             &format!(
@@ -55,13 +60,13 @@ pub fn check_seed(seed: u64, modes: &[&str]) {
         assert!(100 * guest.figure("samples").abs_diff(bare) <= bare, "{mode}");
         // The program takes 400,000 cycles, and a sample comes every 20,011.
         assert!(guest.figure("stacks") >= 19, "{mode}");
-        assert_eq!(guest.figure("records"), 32 * guest.figure("stacks"), "{mode}");
+        assert_eq!(guest.figure("records"), lbr_depth() * guest.figure("stacks"), "{mode}");
     }
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn selftest_samples_and_branch_stacks_are_right_on_a_host_like_hardware() {
+pub fn selftest_samples_and_branch_stacks_are_right_on_a_host_like_hardware() {
     check_seed(DEMANDING_SEED, &PASSTHROUGH_MODES);
 }
 
@@ -95,10 +100,7 @@ fn seeded_host_has_what_a_server_has_and_replays_tick_for_tick() {
 #[ignore = "needs the lab"]
 fn exits_per_pmi_are_the_same_without_apicv() {
     let apicv = "cat /sys/module/kvm_intel/parameters/enable_apicv";
-    assert_eq!(
-        [Intel, WithoutApicv].map(|host| host.succeed(apicv).stdout.clone()),
-        ["Y\n", "N\n"]
-    );
+    assert_eq!([Shim, WithoutApicv].map(|host| host.succeed(apicv).stdout.clone()), ["Y\n", "N\n"]);
     for (mode, exits_per_pmi) in [("deferred", 2), ("direct", 1), ("trusted", 0)] {
         let guest = WithoutApicv.succeed(&format!("vmm --pmu mode={mode} -- ./branch_loop"));
         assert_eq!([guest.figure("at_loop"), guest.figure("exits") / 1000], [1000, exits_per_pmi]);
@@ -152,27 +154,27 @@ fn only_a_trusted_guest_can_count_its_sibling() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn replay_that_another_nmi_overtakes_is_still_claimed() {
-    let guest = Intel.succeed("./stress direct overtake-replay");
+pub fn replay_that_another_nmi_overtakes_is_still_claimed() {
+    let guest = Shim.succeed("./stress direct overtake-replay");
     assert_eq!([guest.figure("answer"), guest.figure("seen_by_guest")], [0, 0]);
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi() {
+pub fn pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi() {
     for mode in PASSTHROUGH_MODES {
-        let guest = Intel.succeed(&format!("./stress {mode} hold-back"));
+        let guest = Shim.succeed(&format!("./stress {mode} hold-back"));
         assert_eq!([guest.figure("while_blocked"), guest.figure("samples")], [0, 1], "{mode}");
     }
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn status_bit_that_brings_no_pmi_does_not_make_a_put_wait() {
+pub fn status_bit_that_brings_no_pmi_does_not_make_a_put_wait() {
     const TICKS_IN_A_MICROSECOND: u64 = 3500;
     for mode in UNTRUSTING_MODES {
         let puts =
-            Intel.succeed(&format!("./stress {mode} leave-overflowed")).figures("ticks_per_put");
+            Shim.succeed(&format!("./stress {mode} leave-overflowed")).figures("ticks_per_put");
         assert!(puts[1] < puts[0] + TICKS_IN_A_MICROSECOND, "the put waited: {puts:?}");
     }
 }
@@ -189,7 +191,7 @@ fn trusted_guest_leaves_nothing_in_the_counter_that_it_is_not_shown() {
 #[test]
 #[ignore = "needs the lab"]
 fn host_gets_its_overflow_bits_back() {
-    let host = ExclusiveIntel.succeed(
+    let host = Exclusive.succeed(
         "./pmu_registers 0x391 4 && vmm-passthrough selftest direct/counting/all_counters > /dev/null &&
          ./pmu_registers && ./pmu_registers 0x390 4",
     );
@@ -199,7 +201,7 @@ fn host_gets_its_overflow_bits_back() {
 #[test]
 #[ignore = "needs the lab"]
 fn system_call_under_page_table_isolation_costs_the_cr3_tracer_no_exit() {
-    let host = Intel.succeed(
+    let host = Shim.succeed(
         "vmm --cmdline mitigations=auto --energy tracer=cr3,out=/tmp/isolated,idle=10 -- ./make_system_calls
          status=$?; cat /tmp/isolated; rm /tmp/isolated; exit $status",
     );

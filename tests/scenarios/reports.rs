@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::Host::{self, Amd, Intel};
+use crate::harness::Host::{self, Amd, Shim};
 
 type Shares = BTreeMap<String, f64>;
 
@@ -154,7 +154,7 @@ fn each_spelling_of_a_hardware_event_gives_perfs_shares() {
     for events in
         ["cycles:u", "cpu/cpu-cycles/", "r003c:u", "instructions -b", "'{cycles,instructions}:Su'"]
     {
-        compare_program(Intel, &format!("record -N -c 20011 -e {events} in_c 50000"), &IN_C);
+        compare_program(Shim, &format!("record -N -c 20011 -e {events} in_c 50000"), &IN_C);
     }
 }
 

@@ -1,6 +1,6 @@
 //! `vmm-passthrough run`: a command where it stands, as an ordinary user.
 
-use crate::harness::Host::{Intel, Workstation};
+use crate::harness::Host::{Shim, Workstation};
 use crate::harness::as_ada;
 
 #[test]
@@ -54,7 +54,7 @@ fn unpacked_kernel_of_another_release_gets_its_modules_and_ubuntus_perf_works_un
 #[test]
 #[ignore = "needs the lab"]
 fn ordinary_user_samples_with_the_real_counters() {
-    let ada = Intel.succeed(&as_ada("", "run -- branch_loop"));
+    let ada = Shim.succeed(&as_ada("", "run -- branch_loop"));
     assert!(ada.stderr.contains("the PMU mode is direct"));
     assert_eq!(ada.figure("samples"), 1000);
 }

@@ -2,10 +2,10 @@
 //!
 //! `cargo xtask mutate` names several of these.
 
-use crate::harness::Host::{
-    self, ExclusiveIntel, IceLake, Intel, IntelWithTwoCpus, Sapphire, Skidding,
+use crate::harness::Host::{self, Exclusive, IceLake, Sapphire, Shim, Skidding, TwoCpus};
+use crate::harness::{
+    Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, by_pmu, by_vendor, run_on, with_parameter,
 };
-use crate::harness::{Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, run_on, with_parameter};
 
 /// Starts a guest of `stress` in the background, and waits for its first line.
 fn in_background(arguments: &str) -> String {
@@ -18,26 +18,26 @@ const STOP_GUEST: &str = "kill $guest; wait";
 
 #[test]
 #[ignore = "needs the lab"]
-fn counts_are_exact_and_filtered() {
-    Intel.selftest("counting/");
+pub fn counts_are_exact_and_filtered() {
+    Shim.selftest("counting/");
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn each_overflow_gives_one_pmi_by_the_route_of_its_mode() {
-    let nmi = Intel.selftest("sampling/nmi");
+pub fn each_overflow_gives_one_pmi_by_the_route_of_its_mode() {
+    let nmi = Shim.selftest("sampling/nmi");
     assert_eq!(
         (nmi.figures("trapped"), nmi.figures("direct")),
-        (vec![100, 100, 0, 0], vec![0, 0, 100, 0])
+        (vec![100, 100, 0, 0], by_vendor(vec![0, 0, 100, 0], Vec::new()))
     );
-    assert_eq!(Intel.selftest("sampling/fixed_vector").figures("trapped"), [100; 4]);
-    assert_eq!(Intel.selftest("sampling/emulated_overflows").figures("emulated"), [20; 4]);
+    assert_eq!(Shim.selftest("sampling/fixed_vector").figures("trapped"), [100; 4]);
+    assert_eq!(Shim.selftest("sampling/emulated_overflows").figures("emulated"), [20; 4]);
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn vms_and_host_processes_on_one_cpu_are_isolated() {
-    let switches = [Intel.selftest("isolation/"), Intel.selftest("two_vcpus")]
+pub fn vms_and_host_processes_on_one_cpu_are_isolated() {
+    let switches = [Shim.selftest("isolation/"), Shim.selftest("two_vcpus")]
         .map(|report| report.figures("switches"))
         .concat();
     assert!(
@@ -48,48 +48,48 @@ fn vms_and_host_processes_on_one_cpu_are_isolated() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn vms_are_isolated_without_sharing_too_and_the_rest_is_skipped_with_a_reason() {
-    let report = ExclusiveIntel.succeed("vmm-passthrough selftest direct/");
+pub fn vms_are_isolated_without_sharing_too_and_the_rest_is_skipped_with_a_reason() {
+    let report = Exclusive.succeed("vmm-passthrough selftest direct/");
     assert!(!report.stdout.contains("\nnear "));
-    assert_eq!(report.stdout.matches("the host does not share its PMU").count(), 5);
+    assert_eq!(report.stdout.matches("the host does not share its PMU").count(), by_pmu(5, 4, 5));
     assert_eq!(report.stdout.matches("it needs two CPUs").count(), 3);
-    assert_eq!(report.stdout.matches("cannot give the guest").count(), 6);
-    assert!(report.stdout.ends_with(" 0 failed, 14 skipped\n"));
+    assert_eq!(report.stdout.matches("cannot give the guest").count(), by_pmu(6, 9, 6));
+    assert!(report.stdout.ends_with(&format!(" 0 failed, {} skipped\n", by_pmu(14, 16, 14))));
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn vcpu_moved_between_cpus_keeps_its_counts() {
-    assert!(IntelWithTwoCpus.selftest("migration").least::<4>("moves") >= 4);
+pub fn vcpu_moved_between_cpus_keeps_its_counts() {
+    assert!(TwoCpus.selftest("migration").least::<4>("moves") >= 4);
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn changes_of_mode_lose_no_count() {
-    let report = Intel.selftest("mode_changes");
+pub fn changes_of_mode_lose_no_count() {
+    let report = Shim.selftest("mode_changes");
     assert_eq!(report.figures("modes"), [5; 4]);
     assert!(report.least::<4>("changes") >= 50, "not every change was made");
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn pmi_that_emulation_still_owes_comes_after_a_change_of_mode() {
+pub fn pmi_that_emulation_still_owes_comes_after_a_change_of_mode() {
     for mode in PASSTHROUGH_MODES {
-        let guest = Intel.succeed(&format!("./stress {mode} leave-emulation-late"));
+        let guest = Shim.succeed(&format!("./stress {mode} leave-emulation-late"));
         assert_eq!(guest.figure("samples"), 1, "{mode}");
     }
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn changes_of_mode_that_cannot_work_are_refused() {
-    let exclusive = ExclusiveIntel.succeed("./stress direct change-mode").stdout.clone();
+pub fn changes_of_mode_that_cannot_work_are_refused() {
+    let exclusive = Exclusive.succeed("./stress direct change-mode").stdout.clone();
     assert!(
         exclusive.contains("off: cannot turn the PMU off")
             && exclusive.contains("deferred: there and back")
     );
     assert!(exclusive.contains("only where the shim shares the PMU"));
-    let limited = Intel.succeed(&format!(
+    let limited = Shim.succeed(&format!(
         "{}; ./stress deferred change-mode",
         with_parameter("max_mode", "deferred")
     ));
@@ -98,7 +98,7 @@ fn changes_of_mode_that_cannot_work_are_refused() {
             && limited.stdout.contains("emulated: there and back")
     );
     assert!(
-        Intel.succeed("./stress emulated change-mode").stdout.contains("has been shown nested VMX")
+        Shim.succeed("./stress emulated change-mode").stdout.contains("has been shown nested VMX")
     );
 }
 
@@ -113,7 +113,7 @@ fn icelakes_counters_are_exact_and_its_hidden_ones_read_zero() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn pmis_that_skid_into_the_host_are_reinjected_once() {
+pub fn pmis_that_skid_into_the_host_are_reinjected_once() {
     let report = Skidding(300).selftest("sampling/skid_past_exits");
     // The last overflow has no CPUID after it.
     assert_eq!(report.figures("reinjected"), [99; 4]);
@@ -122,7 +122,7 @@ fn pmis_that_skid_into_the_host_are_reinjected_once() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn pmis_that_skid_past_a_put_are_not_lost() {
+pub fn pmis_that_skid_past_a_put_are_not_lost() {
     let host = Skidding(2500);
     assert_eq!(host.selftest("sampling/skid_past_puts").figures("reinjected"), [100; 4]);
     for check in [
@@ -137,7 +137,7 @@ fn pmis_that_skid_past_a_put_are_not_lost() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour() {
+pub fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour() {
     for mode in UNTRUSTING_MODES {
         let guest = Skidding(2500)
             .succeed(&format!("./stress {mode} acknowledge-early && ./branch_loop 1005000 10000"));
@@ -149,19 +149,19 @@ fn guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighb
 
 #[test]
 #[ignore = "needs the lab"]
-fn host_code_never_inherits_a_guests_nmi_blocking() {
-    Intel.selftest("isolation/nmi_blocking");
+pub fn host_code_never_inherits_a_guests_nmi_blocking() {
+    Shim.selftest("isolation/nmi_blocking");
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn host_finds_nothing_of_a_guests_in_the_pmu() {
+pub fn host_finds_nothing_of_a_guests_in_the_pmu() {
     for (host, mode) in [
-        (Intel, "mediated"),
-        (Intel, "deferred"),
-        (Intel, "direct"),
-        (Intel, "trusted"),
-        (ExclusiveIntel, "direct"),
+        (Shim, "mediated"),
+        (Shim, "deferred"),
+        (Shim, "direct"),
+        (Shim, "trusted"),
+        (Exclusive, "direct"),
     ] {
         let seen = host.succeed(&format!(
             "./pmu_registers; {}; ./pmu_registers; {STOP_GUEST}",
@@ -178,10 +178,10 @@ fn host_finds_nothing_of_a_guests_in_the_pmu() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn guest_that_leaves_pmis_masked_costs_the_host_none() {
+pub fn guest_that_leaves_pmis_masked_costs_the_host_none() {
     for mode in UNTRUSTING_MODES {
         let guest = in_background(&format!("{mode} stay-masked"));
-        let host = Intel.succeed(&format!(
+        let host = Shim.succeed(&format!(
             "{guest}; ./branch_loop 1000000 100; ./branch_loop 1000000 100 cpu-wide; {STOP_GUEST}"
         ));
         assert_eq!(host.figure("guest_samples"), 1);
@@ -196,9 +196,9 @@ fn guest_that_leaves_pmis_masked_costs_the_host_none() {
 /// The bound is in the emulator's time, which is exact. The margin is for printing two backtraces.
 #[test]
 #[ignore = "needs the lab"]
-fn host_backtrace_reaches_a_cpu_whatever_its_guest_does() {
+pub fn host_backtrace_reaches_a_cpu_whatever_its_guest_does() {
     const PRINTING_MS: u64 = 5;
-    let report = IntelWithTwoCpus.selftest("host_nmi/");
+    let report = TwoCpus.selftest("host_nmi/");
     assert_eq!(report.figures("bound_ms"), [10; 8]);
     let waits: [u64; 8] = report.figures("waited_ms").try_into().unwrap();
     assert!(waits.iter().all(|&waited| waited <= 10 + PRINTING_MS));
@@ -208,9 +208,9 @@ fn host_backtrace_reaches_a_cpu_whatever_its_guest_does() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn host_panic_stops_the_cpu_of_a_guest_that_ignores_or_blocks_nmis() {
+pub fn host_panic_stops_the_cpu_of_a_guest_that_ignores_or_blocks_nmis() {
     for guest in ["direct spin", "direct stay-in-handler", "deferred stay-in-handler"] {
-        let mut machine = IntelWithTwoCpus.boot();
+        let mut machine = TwoCpus.boot();
         let command = format!(
             "{} > /dev/console; taskset 1 sh -c 'echo c > /proc/sysrq-trigger'",
             in_background(guest)
@@ -224,17 +224,17 @@ fn host_panic_stops_the_cpu_of_a_guest_that_ignores_or_blocks_nmis() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn cooperative_guest_gets_a_host_nmi_served_long_before_the_bound() {
+pub fn cooperative_guest_gets_a_host_nmi_served_long_before_the_bound() {
     let bound = with_parameter("replay_ms", "100");
-    let host = IntelWithTwoCpus.succeed(&format!("{bound}; ./cooperate && cat stats.json"));
+    let host = TwoCpus.succeed(&format!("{bound}; ./cooperate && cat stats.json"));
     assert!(host.figure("waited_ms") < 20);
     assert_eq!(host.json()["replay_requests"], 1);
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn hypercall_is_limited_to_one_in_a_millisecond() {
-    let guest = Intel.succeed("./stress direct pester");
+pub fn hypercall_is_limited_to_one_in_a_millisecond() {
+    let guest = Shim.succeed("./stress direct pester");
     assert!((2..=guest.figure("elapsed_ms") + 1).contains(&guest.figure("granted")));
     assert_eq!(guest.figure("granted") + guest.figure("busy"), 7000);
     assert_eq!(
@@ -247,7 +247,7 @@ fn hypercall_is_limited_to_one_in_a_millisecond() {
 #[ignore = "needs the lab"]
 fn guest_that_keeps_nmis_blocked_is_demoted() {
     let guest =
-        Intel.succeed(&format!("{}; ./stress direct be-demoted", with_parameter("replay_ms", "1")));
+        Shim.succeed(&format!("{}; ./stress direct be-demoted", with_parameter("replay_ms", "1")));
     assert_eq!(guest.figure("demotions"), 1);
     assert_eq!(guest.figure("replays_since"), 0, "it went direct again");
     assert!(guest.stdout.contains("kept NMIs blocked"));
@@ -256,7 +256,7 @@ fn guest_that_keeps_nmis_blocked_is_demoted() {
 #[test]
 #[ignore = "needs the lab"]
 fn guest_that_floods_is_demoted_and_the_vmm_says_so() {
-    let guest = Intel.succeed(&format!(
+    let guest = Shim.succeed(&format!(
         "{}; dmesg -c > /dev/null; vmm-passthrough --kernel sample_forever --pmu-passthrough --stats stats.json &
          ./wait_for sh -c 'dmesg | grep floods'; usleep 2000; kill $!; wait; cat stats.json",
         with_parameter("replay_ms", "1")
@@ -276,16 +276,16 @@ fn survive(host: Host, command: &str) -> Outcome {
 
 #[test]
 #[ignore = "needs the lab"]
-fn random_register_values_do_not_hurt_the_host() {
-    let setups = [
-        (Intel, "mediated"),
-        (Intel, "deferred"),
-        (Intel, "direct"),
-        (IceLake, "direct"),
+pub fn random_register_values_do_not_hurt_the_host() {
+    let mut setups = vec![
+        (Shim, "mediated"),
+        (Shim, "deferred"),
+        (Shim, "direct"),
+        by_vendor((IceLake, "direct"), (TwoCpus, "direct")),
         (Skidding(300), "deferred"),
         (Skidding(300), "direct"),
-        (Sapphire, "direct"),
     ];
+    setups.extend(by_vendor(Some((Sapphire, "direct")), None));
     for (seed, (host, mode)) in (1..).zip(setups) {
         // Linux's own sampling is inexact when the skid outlasts its period.
         let command = format!("./stress {mode} fuzz {seed}");
@@ -302,8 +302,8 @@ fn random_register_values_do_not_hurt_the_host() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn random_abi_structs_do_not_hurt_the_host() {
-    for (seed, host) in [(1, Intel), (2, ExclusiveIntel)] {
+pub fn random_abi_structs_do_not_hurt_the_host() {
+    for (seed, host) in [(1, Shim), (2, Exclusive)] {
         let fuzz = survive(host, &format!("./fuzz_abi {seed}"));
         for answer in ["accepted", "refused", "invalid", "ran", "not_run"] {
             assert!(fuzz.figure(answer) > 0, "{answer}");
@@ -313,12 +313,12 @@ fn random_abi_structs_do_not_hurt_the_host() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn killing_the_vmm_in_mid_sample_leaves_the_host_right_and_the_module_reloadable() {
+pub fn killing_the_vmm_in_mid_sample_leaves_the_host_right_and_the_module_reloadable() {
     for (host, mode) in [
-        (Intel, "deferred"),
-        (Intel, "direct"),
-        (Intel, "trusted,scope=domain"),
-        (ExclusiveIntel, "direct"),
+        (Shim, "deferred"),
+        (Shim, "direct"),
+        (Shim, "trusted,scope=domain"),
+        (Exclusive, "direct"),
     ] {
         let reload = "load-kvm && vmm-passthrough selftest direct/sampling/nmi";
         assert_eq!(
@@ -331,8 +331,8 @@ fn killing_the_vmm_in_mid_sample_leaves_the_host_right_and_the_module_reloadable
 
 #[test]
 #[ignore = "needs the lab"]
-fn users_filter_applies_and_cannot_widen_the_administrators() {
-    let mut machine = Intel.boot();
+pub fn users_filter_applies_and_cannot_widen_the_administrators() {
+    let mut machine = Shim.boot();
     let mut counts = |options: &str| {
         let guest = run_on(
             &mut machine,
@@ -348,7 +348,10 @@ fn users_filter_applies_and_cannot_widen_the_administrators() {
         [100_001, 0]
     );
     assert_eq!(
-        counts("load-kvm vpmu_allow=0x3c,0xc0 && vmm --pmu mode=emulated,allow=r00c4,r00c0"),
+        counts(by_vendor(
+            "load-kvm vpmu_allow=0x3c,0xc0 && vmm --pmu mode=emulated,allow=r00c4,r00c0",
+            "load-kvm vpmu_allow=0x100000120,0xc0 && vmm --pmu mode=emulated,allow=r00c2,r00c0",
+        )),
         [0, 3000]
     );
 }

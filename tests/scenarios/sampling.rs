@@ -1,7 +1,7 @@
 //! Counting and sampling in a guest, against the bare host.
 
-use crate::harness::Host::{self, ExclusiveIntel, Intel, IntelWithTwoCpus, StockIntel};
-use crate::harness::{Outcome, with_api, with_parameter};
+use crate::harness::Host::{self, Exclusive, Shim, Stock, TwoCpus};
+use crate::harness::{Outcome, by_vendor, exits_per_pmi, parameter_file, with_api, with_parameter};
 
 const SAMPLES: u64 = 1000;
 
@@ -36,8 +36,8 @@ pub fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exit
 
 #[test]
 #[ignore = "needs the lab"]
-fn bare_host_takes_1000_samples_at_the_loop() {
-    let bare = Intel.succeed("./branch_loop");
+pub fn bare_host_takes_1000_samples_at_the_loop() {
+    let bare = Shim.succeed("./branch_loop");
     assert_eq!(
         (bare.figure("samples"), bare.figure("at_loop"), bare.figure("exits")),
         (SAMPLES, SAMPLES, 0)
@@ -46,8 +46,8 @@ fn bare_host_takes_1000_samples_at_the_loop() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn direct_costs_one_exit_per_pmi_and_none_per_rdpmc() {
-    let guest = sample_in_guest(Intel, "--pmu-passthrough", 1, 0);
+pub fn direct_traps_no_pmi_and_no_rdpmc() {
+    let guest = sample_in_guest(Shim, "--pmu-passthrough", exits_per_pmi("direct"), 0);
     assert_eq!(guest.stderr, "");
     let stats = guest.json();
     assert_eq!((&stats["format_version"], &stats["mode"]), (&1.into(), &"direct".into()));
@@ -55,9 +55,13 @@ fn direct_costs_one_exit_per_pmi_and_none_per_rdpmc() {
     // Two more come from the workload's warm-up.
     assert_eq!(
         stats["pmis"],
-        serde_json::json!({"direct": SAMPLES + 2, "trapped": 0, "reinjected": 0, "emulated": 0})
+        serde_json::json!({"direct": by_vendor(SAMPLES + 2, 0), "trapped": 0, "reinjected": 0, "emulated": 0})
     );
-    assert!(stats["exits"]["by_reason"]["msr_write"].as_u64().unwrap() > SAMPLES);
+    assert_eq!(stats["direct_pmis_uncounted"], by_vendor(false, true));
+    assert!(
+        stats["exits"]["by_reason"]["msr_write"].as_u64().unwrap()
+            > exits_per_pmi("direct") * SAMPLES
+    );
     assert!(stats["exits"]["by_reason"]["exception_nmi"].is_null());
 
     // Deferred switching: far fewer switches than exits.
@@ -68,8 +72,8 @@ fn direct_costs_one_exit_per_pmi_and_none_per_rdpmc() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn deferred_costs_two_exits_per_pmi_and_none_per_rdpmc() {
-    let stats = sample_in_guest(Intel, "--pmu mode=deferred", 2, 0).json();
+pub fn deferred_traps_each_pmi_and_no_rdpmc() {
+    let stats = sample_in_guest(Shim, "--pmu mode=deferred", exits_per_pmi("deferred"), 0).json();
     assert_eq!(
         (&stats["pmis"]["trapped"], &stats["pmis"]["direct"]),
         (&(SAMPLES + 2).into(), &0.into())
@@ -80,8 +84,8 @@ fn deferred_costs_two_exits_per_pmi_and_none_per_rdpmc() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn mediated_costs_two_exits_per_pmi_and_a_switch_for_the_slow_one() {
-    let stats = sample_in_guest(Intel, "--pmu mode=mediated", 2, 0).json();
+pub fn mediated_traps_each_pmi_and_switches_for_it() {
+    let stats = sample_in_guest(Shim, "--pmu mode=mediated", exits_per_pmi("mediated"), 0).json();
     assert_eq!(stats["pmis"]["trapped"], SAMPLES + 2);
     let loads = stats["pmu_switches"]["loads"].as_u64().unwrap();
     assert!((SAMPLES..2 * SAMPLES).contains(&loads), "{loads} loads");
@@ -89,16 +93,16 @@ fn mediated_costs_two_exits_per_pmi_and_a_switch_for_the_slow_one() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn trusted_costs_no_exit_per_pmi() {
-    let guest = sample_in_guest(Intel, "--pmu mode=trusted", 0, 0);
+pub fn trusted_costs_no_exit_per_pmi() {
+    let guest = sample_in_guest(Shim, "--pmu mode=trusted", 0, 0);
     assert_eq!((guest.stderr.as_str(), &guest.json()["pmis"]["trapped"]), ("", &0.into()));
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn exit_that_emulates_nothing_costs_one_msr_access_and_none_without_a_counter() {
+pub fn exit_that_emulates_nothing_costs_at_most_one_msr_access_and_none_without_a_counter() {
     for mode in ["deferred", "direct", "trusted"] {
-        let exits = Intel
+        let exits = Shim
             .succeed(&format!("./microbench {mode} fault_no_counter fault_counter_stopped fault"));
         let accesses: Vec<_> = exits
             .stdout
@@ -106,15 +110,16 @@ fn exit_that_emulates_nothing_costs_one_msr_access_and_none_without_a_counter() 
             .filter_map(|line| line.split_once(" exits=1.00 msr_accesses="))
             .map(|(_, count)| count)
             .collect();
-        assert_eq!(accesses, ["0.00", "0.00", "1.00"]);
+        assert_eq!(accesses, ["0.00", "0.00", by_vendor("1.00", "0.00")]);
     }
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn emulated_costs_nine_exits_per_pmi_on_stock_kvm() {
-    let stats = sample_in_guest(StockIntel, "--pmu mode=emulated", 9, 1001).json();
-    assert!(stats["exits"]["total"].as_u64().unwrap() > 9 * SAMPLES);
+pub fn emulated_traps_every_access_on_stock_kvm() {
+    let exits = exits_per_pmi("emulated");
+    let stats = sample_in_guest(Stock, "--pmu mode=emulated", exits, 1001).json();
+    assert!(stats["exits"]["total"].as_u64().unwrap() > exits * SAMPLES);
 }
 
 /// KVM counts an NMI again when it has to inject it again, which a host interrupt can bring about
@@ -122,7 +127,7 @@ fn emulated_costs_nine_exits_per_pmi_on_stock_kvm() {
 #[test]
 #[ignore = "needs the lab"]
 fn emulated_pmis_are_kvms_injections_of_which_the_guest_takes_one_for_each_overflow() {
-    let session = StockIntel.succeed(&with_api(
+    let session = Stock.succeed(&with_api(
         "--kernel /lab/run/vmlinux --pmu mode=emulated --stats stats.json --copy /lab/run/branch_loop -- \
          sh -c '/lab/run/branch_loop > /dev/null && awk \"/NMI:/ { print \\$2 }\" /proc/interrupts && exec sleep 1000'",
         "read -r taken < output; api PUT vm.pause
@@ -137,27 +142,27 @@ fn emulated_pmis_are_kvms_injections_of_which_the_guest_takes_one_for_each_overf
 
 #[test]
 #[ignore = "needs the lab"]
-fn direct_works_alike_without_the_lending_patch() {
-    sample_in_guest(ExclusiveIntel, "--pmu-passthrough", 1, 0);
+pub fn direct_works_alike_without_the_lending_patch() {
+    sample_in_guest(Exclusive, "--pmu-passthrough", exits_per_pmi("direct"), 0);
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn emulated_is_unchanged_by_the_shim() {
-    sample_in_guest(Intel, "--pmu mode=emulated", 9, 1001);
+pub fn emulated_is_unchanged_by_the_shim() {
+    sample_in_guest(Shim, "--pmu mode=emulated", exits_per_pmi("emulated"), 1001);
 }
 
 #[test]
 #[ignore = "needs the lab"]
 fn off_shows_no_pmu_with_or_without_the_shim() {
-    for host in [StockIntel, Intel] {
+    for host in [Stock, Shim] {
         let guest = host.run(
             "vmm --copy branch_loop --copy pmu_presence -- sh -c './pmu_presence && ./branch_loop'",
         );
         assert_eq!([guest.figure("leaf_0xa"), guest.figure("global_ctrl_readable")], [0, 0]);
         assert!(guest.stderr.contains("perf_event_open"));
     }
-    let control = Intel.succeed("vmm --pmu-passthrough -- ./pmu_presence");
+    let control = Shim.succeed("vmm --pmu-passthrough -- ./pmu_presence");
     assert_eq!(
         [control.figure("leaf_0xa"), control.figure("global_ctrl_readable")],
         [0x0730_0402, 1]
@@ -166,16 +171,16 @@ fn off_shows_no_pmu_with_or_without_the_shim() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn guest_that_enables_no_counter_is_never_switched() {
+pub fn guest_that_enables_no_counter_is_never_switched() {
     let stats =
-        Intel.succeed("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json").json();
+        Shim.succeed("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json").json();
     assert_eq!(stats["pmu_switches"], serde_json::json!({"loads": 0, "saves": 0, "refused": 0}));
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn unmodified_perf_counts_samples_and_reports_in_the_guest() {
-    let guest = Intel.succeed("vmm --pmu-passthrough --copy call_tree --copy /usr/bin/perf --copy-out perf.data -- ./profile_call_tree 200000 1999");
+pub fn unmodified_perf_counts_samples_and_reports_in_the_guest() {
+    let guest = Shim.succeed("vmm --pmu-passthrough --copy call_tree --copy /usr/bin/perf --copy-out perf.data -- ./profile_call_tree 200000 1999");
     let number_before = |report: &str, word: &str| -> f64 {
         let line = report
             .lines()
@@ -196,23 +201,23 @@ fn unmodified_perf_counts_samples_and_reports_in_the_guest() {
 #[ignore = "needs the lab"]
 fn passthrough_is_deferred_with_a_notice_where_no_more_is_permitted() {
     let limited = |command: &str| format!("{}; {command}", with_parameter("max_mode", "deferred"));
-    let guest = Intel
+    let guest = Shim
         .succeed(&limited("vmm --pmu-passthrough --stats stats.json -- true && cat stats.json"));
     assert_eq!(guest.json()["mode"], "deferred");
     assert!(guest.stderr.lines().count() == 1 && guest.stderr.contains("deferred, not direct"));
-    Intel.refuse(
+    Shim.refuse(
         &limited("vmm --pmu mode=direct -- true"),
         "does not permit",
-        "echo direct > /sys/module/kvm_intel/parameters/vpmu_max_mode",
+        &format!("echo direct > {}", parameter_file("max_mode")),
     );
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn vcpu_on_the_cpu_that_takes_platform_nmis_is_trapped_and_the_user_is_told() {
+pub fn vcpu_on_the_cpu_that_takes_platform_nmis_is_trapped_and_the_user_is_told() {
     let no_waiver = with_parameter("ignore_lint1", "0");
     let on_cpu = |cpu: u32| {
-        IntelWithTwoCpus.succeed(&format!(
+        TwoCpus.succeed(&format!(
             "{no_waiver}
              vmm --pmu-passthrough --cpus 'affinity=[0@[{cpu}]]' --stats stats.json -- ./branch_loop && cat stats.json"
         ))

@@ -1,12 +1,12 @@
 //! Domain scope: the host's work on a vCPU's thread counts for the guest.
 
-use crate::harness::Host::{Intel, IntelWithTwoCpus};
+use crate::harness::Host::{Shim, TwoCpus};
 
 #[test]
 #[ignore = "needs the lab"]
-fn io_costs_far_more_in_domain_scope_and_computing_nearly_the_same() {
+pub fn io_costs_far_more_in_domain_scope_and_computing_nearly_the_same() {
     let [guest, domain] = ["guest", "domain"].map(|scope| {
-        Intel.succeed(&format!(
+        Shim.succeed(&format!(
             "head -c 4194304 /dev/zero > /tmp/{scope}; vmm --pmu mode=direct,scope={scope} --disk /tmp/{scope} -- ./io_or_compute"
         ))
     });
@@ -19,12 +19,12 @@ fn io_costs_far_more_in_domain_scope_and_computing_nearly_the_same() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn counts_and_pmis_follow_the_vcpus_thread_and_no_other() {
+pub fn counts_and_pmis_follow_the_vcpus_thread_and_no_other() {
     for mode in ["deferred", "direct", "trusted"] {
-        let pmis = Intel.selftest(&format!("{mode}/domain/")).figure("reinjected");
+        let pmis = Shim.selftest(&format!("{mode}/domain/")).figure("reinjected");
         assert!(pmis >= 40, "too few overflows in the host to prove anything");
     }
-    IntelWithTwoCpus.selftest("direct/domain/handover");
+    TwoCpus.selftest("direct/domain/handover");
 }
 
 #[test]
@@ -32,6 +32,6 @@ fn counts_and_pmis_follow_the_vcpus_thread_and_no_other() {
 fn mode_that_switches_at_exits_has_no_domain_scope() {
     for mode in ["emulated", "mediated"] {
         let command = format!("vmm --pmu mode={mode},scope=domain -- true");
-        Intel.refuse(&command, "needs the mode deferred, direct or trusted", "scope=guest");
+        Shim.refuse(&command, "needs the mode deferred, direct or trusted", "scope=guest");
     }
 }

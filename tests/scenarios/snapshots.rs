@@ -1,7 +1,7 @@
 //! Snapshots, and the PMU in them.
 
-use crate::harness::Host::{Amd, IceLake, Intel, Skidding};
-use crate::harness::with_api;
+use crate::harness::Host::{Amd, IceLake, Shim, Skidding};
+use crate::harness::{by_pmu, by_vendor, lbr_depth, with_api};
 
 pub const SAVE: &str =
     r#"api PUT vm.pause; api PUT vm.snapshot '{"destination_url": "file://saved"}'"#;
@@ -81,37 +81,48 @@ fn restored_vcpus_have_the_same_tsc() {
 /// so that VMM runs at real-time priority.
 #[test]
 #[ignore = "needs the lab"]
-fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_mode() {
-    let session = Intel.succeed(&with_api(
-        "--kernel /lab/run/vmlinux --memory size=128M --pmu mode=direct,lbr=on --copy /lab/run/branch_loop \
-         -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 lbr'",
+pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_mode() {
+    // AMD's direct PMIs cannot be watched for.
+    let (route, first_mode) = by_vendor(("direct", "direct"), ("trapped", "deferred"));
+    let (key, argument, records) = by_pmu(("on", "lbr", 600), ("off", "", 0), ("on", "lbr", 600));
+    let session = Shim.succeed(&with_api(
+        &format!("--kernel /lab/run/vmlinux --memory size=128M --pmu mode={first_mode},lbr={key} --copy /lab/run/branch_loop \
+         -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 {argument}'"),
         &format!(
             "put_first $vmm sh -c 'read -r _ < output
-                 while test $(api GET /metrics | sed -n \"s/.*route=.direct.. //p\") -le 10; do usleep 1500; done
+                 while test $(api GET /metrics | sed -n \"s/.*route=.{route}.. //p\") -le 10; do usleep 1500; done
                  api PUT vm.pause'
-             {SAVE}; api GET /metrics | sed -n 's/.*route=.direct.. /before=/p'; {QUIT}
+             {SAVE}; api GET /metrics | sed -n 's/.*route=.{route}.. /before=/p'; {QUIT}
              for mode in direct deferred; do {RESTORE} --pmu mode=$mode || exit; done
              put_first $$ {RESTORE} --pmu mode=emulated || exit
              ! {RESTORE} --pmu mode=off"
         ),
     ));
     assert!((10..590).contains(&session.figure("before")), "it was not in the middle");
-    for (name, expected) in
-        [("count", 6_000_001), ("at_loop", 600), ("recorded", 600 * 32), ("foreign", 0)]
-    {
+    for (name, expected) in [("count", 6_000_001), ("at_loop", 600), ("foreign", 0)] {
         assert_eq!(session.figures(name), [expected; 3], "{name}");
     }
+    // AMD's records stand still under emulation.
+    let restores_with_records = by_vendor(3, 2);
+    assert!(
+        session.figures("recorded")[..restores_with_records]
+            .iter()
+            .all(|&recorded| recorded == records * lbr_depth())
+    );
     assert!(session.stderr.contains("its PMU is off"));
 }
 
 #[test]
 #[ignore = "needs the lab"]
-fn pmu_interrupt_that_is_on_its_way_or_in_service_shows_in_kvms_own_state() {
+pub fn pmu_interrupt_that_is_on_its_way_or_in_service_shows_in_kvms_own_state() {
     for mode in ["deferred", "direct"] {
         let seen = Skidding(2500).succeed(&format!("./stress {mode} show-pmi"));
+        let masked = by_vendor(1, 0);
         assert_eq!(
             seen.stdout,
-            "on its way: masked=1 pending=1 blocked=0\nin service: masked=1 pending=0 blocked=1\n"
+            format!(
+                "on its way: masked={masked} pending=1 blocked=0\nin service: masked={masked} pending=0 blocked=1\n"
+            )
         );
     }
 }
@@ -124,5 +135,5 @@ fn stored_snapshot_of_version_1_resumes_but_not_with_fewer_counters() {
         "cd $(mktemp -d); mkdir saved; cp /lab/run/version-1 saved/vm.snapshot; echo | {RESTORE}"
     );
     assert_eq!(IceLake.run(&restore).status, 21 << 1 | 1);
-    Intel.refuse(&restore, "the guest has 8 general and 3 fixed counters, and would get 4", "host");
+    Shim.refuse(&restore, "the guest has 8 general and 3 fixed counters, and would get 4", "host");
 }

@@ -1,12 +1,12 @@
 //! `vmm-passthrough stat`.
 
-use crate::harness::Host::{Amd, Intel};
+use crate::harness::Host::{Amd, Shim};
 use crate::harness::as_ada;
 
 #[test]
 #[ignore = "needs the lab"]
 fn counts_repeat_exactly_and_one_percent_more_is_caught() {
-    let ada = Intel.succeed(&as_ada(
+    let ada = Shim.succeed(&as_ada(
         "",
         r#"work='call_tree $(cat turns) > /dev/null; vmm-passthrough --version'; echo 100000 > turns
            count --save base.json -- sh -c "$work" > /dev/null

@@ -7,7 +7,7 @@ use perf_event::Builder;
 use perf_event::events::Hardware;
 use vpmu_core::{HostPmu, Mode, Request};
 use vpmu_selftest::guest::Op::{Branches, Rdpmc, Spin, Write};
-use vpmu_selftest::guest::registers::{AS_NMI, SELECTOR, USER_BRANCHES};
+use vpmu_selftest::guest::registers::{AS_NMI, selector, user_branches};
 use vpmu_selftest::guest::{Field, TestVm, create_vcpu};
 use vpmu_selftest::scheduling::pin_this_thread;
 
@@ -53,7 +53,7 @@ pub fn show_pmi(mode: Mode) -> Result<()> {
         let (_vm, mut vcpu) = TestVm::new(mode)?;
         // So that no first touch of a page adds an exit.
         let [] = vcpu.run(&[Branches(1)])?;
-        vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+        vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
         vcpu.mailbox.set(Field::RearmWith, 0);
         vcpu.mailbox.set(Field::StopInHandler, 1);
         vcpu.try_run(program)?;
@@ -69,7 +69,8 @@ pub fn stray(mode: Mode) -> Result<()> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
     for cpu in [0, 1, 0] {
         pin_this_thread(cpu)?;
-        let [branches] = vcpu.run(&[Write(SELECTOR, USER_BRANCHES), Branches(1000), Rdpmc(0)])?;
+        let [branches] =
+            vcpu.run(&[Write(selector(0), user_branches()), Branches(1000), Rdpmc(0)])?;
         println!("branches={branches}");
     }
     println!("{}", vm.pmu.statistics()?.warning().unwrap_or_default());

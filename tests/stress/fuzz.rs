@@ -16,7 +16,22 @@ const PATIENCE_US: libc::suseconds_t = 10_000;
 
 /// Those that a guest has, those that the hardware hides from it, and their neighbours.
 fn pmu_msrs() -> Vec<u32> {
-    let banks = [LEGACY_COUNTER, COUNTER, SELECTOR, FIXED_COUNTER]
+    if is_intel() { intels_msrs() } else { amds_msrs() }
+}
+
+fn amds_msrs() -> Vec<u32> {
+    let of_cache_fabric_and_ibs = [0xc001_0230, 0xc001_0231, 0xc001_0240, 0xc001_0241, 0xc001_1030];
+    (AMD_SELECTOR..AMD_SELECTOR + 14)
+        .chain(AMD_LEGACY_SELECTOR..AMD_LEGACY_COUNTER + 5)
+        .chain(AMD_GLOBAL_STATUS..AMD_GLOBAL_STATUS + 5)
+        .chain([0, 1, 31, 32].map(|index| AMD_LBR_STACK + index))
+        .chain([AMD_LBR_SELECT, AMD_LBR_CTL, DEBUGCTL, GLOBAL_CTRL, LVTPC])
+        .chain(of_cache_fabric_and_ibs)
+        .collect()
+}
+
+fn intels_msrs() -> Vec<u32> {
+    let banks = [LEGACY_COUNTER, counter(0), selector(0), FIXED_COUNTER]
         .into_iter()
         .flat_map(|first| first..first + 9);
     let capabilities_and_load_latency = [0x345, 0x3f6];
@@ -40,7 +55,7 @@ fn value(rng: &mut Rng) -> u64 {
         1 => 1 << rng.u32(..64),
         2 => rng.u32(..).into(),
         3 => WRAP - rng.u64(1..200),
-        4 => USER_BRANCHES | INTERRUPT | rng.u64(..) & 0xff8e_0000,
+        4 => user_branches() | INTERRUPT | rng.u64(..) & 0xff8e_0000,
         5 => rng.u64(..) & 0x1_000f_0000_00ff,
         6 => rng.u64(..) & 0xbbb,
         _ => AS_NMI,
@@ -56,10 +71,12 @@ fn op(rng: &mut Rng, msrs: &[u32]) -> Op {
         4 => Op::Cpuids(rng.u64(1..3)),
         5 => Op::Leave,
         // Random values seldom line up to a PMI by themselves.
-        6 => Op::Write(COUNTER + rng.u32(..2), WRAP - rng.u64(1..100)),
-        7 => Op::Write(SELECTOR + rng.u32(..2), USER_BRANCHES | INTERRUPT),
+        6 => Op::Write(counter(rng.u32(..2)), WRAP - rng.u64(1..100)),
+        7 => Op::Write(selector(rng.u32(..2)), user_branches() | INTERRUPT),
         8 => Op::Write(LVTPC, if rng.u8(..8) == 0 { rng.u64(..0x2_0000) } else { AS_NMI }),
         9 if rng.bool() => Op::Write(DEBUGCTL, rng.u64(..) & (RECORD_BRANCHES | FREEZE_ON_PMI)),
+        9 if !is_intel() && rng.bool() => Op::Write(AMD_LBR_CTL, rng.u64(..) & AMD_RECORD_BRANCHES),
+        9 if !is_intel() => Op::Write(selector(rng.u32(..2)), AMD_MERGE),
         9 if rng.bool() => Op::Write(ARCH_LBR_CTL, rng.u64(..) & 0x7f_000f),
         9 => Op::Write([PEBS_ENABLE, PEBS_DATA_CFG][rng.usize(..2)], rng.u64(..16)),
         _ => Op::Write(msr, value(rng)),
@@ -94,7 +111,7 @@ pub fn registers(mode: Mode, seed: u64) -> Result<()> {
             let features = [Feature::Pebs, Feature::TopDown, Feature::Offcore];
             let plan =
                 features.into_iter().filter(|_| rng.u8(..4) != 0).fold(plan, Plan::with_available);
-            if lbr { plan.with_lbr() } else { Ok(plan) }
+            if lbr && pmu() != Pmu::Zen2 { plan.with_lbr() } else { Ok(plan) }
         })?;
         vcpu.mailbox.set(Field::RearmWith, if rng.bool() { AS_NMI } else { 0 });
         set_alarm(PATIENCE_US);

@@ -1,6 +1,6 @@
 //! Guests that misbehave more than is safe outside the lab.
 //!
-//! `stress MODE BEHAVIOUR [SEED]` prints what came of it as `name=value` pairs.
+//! `stress MODE BEHAVIOUR [NUMBER]` prints what came of it as `name=value` pairs.
 
 mod embedder;
 mod fuzz;
@@ -10,12 +10,12 @@ mod sharing;
 mod side_effects;
 mod tracing;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use vpmu_core::{Mode, Request};
+use vpmu_core::{Mode, Request, Statistics};
 use vpmu_selftest::guest::Op::{Branches, Hold, Rdpmc, RequestReplay, Spin, Write};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, TestVm};
@@ -23,18 +23,17 @@ use vpmu_selftest::scheduling::{join, pin_this_thread, set_policy, usable_cpus};
 
 const PERIOD: u64 = 1000;
 
-/// Takes one PMI and leaves LVTPC masked. Then, until it is killed, it takes the CPU from everyone
-/// every few moments, with counters running and overflowed.
+/// Takes one PMI and leaves LVTPC masked, which on AMD it must do itself. Then, until it is killed,
+/// it takes the CPU from everyone every few moments, with counters running and overflowed.
 fn stay_masked(mode: Mode) -> Result<()> {
     let (_vm, mut vcpu) = TestVm::new(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
-    vcpu.mailbox.set(Field::RearmWith, 0);
-    let [] = vcpu.run(&[
-        Write(FIXED_CTRL, FIXED_IN_RING_3),
-        Write(GLOBAL_CTRL, FIRST_FIXED | 1),
-        Branches(3 * PERIOD),
-        Spin(10_000),
-    ])?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
+    vcpu.mailbox.set(Field::RearmWith, if is_intel() { 0 } else { AS_NMI | MASKED });
+    if is_intel() {
+        let [] =
+            vcpu.run(&[Write(FIXED_CTRL, FIXED_IN_RING_3), Write(GLOBAL_CTRL, FIRST_FIXED | 1)])?;
+    }
+    let [] = vcpu.run(&[Branches(3 * PERIOD), Spin(10_000)])?;
     set_policy(libc::SCHED_FIFO, 1)?;
     println!("guest_samples={}", vcpu.mailbox.get(Field::Samples));
     loop {
@@ -47,7 +46,7 @@ fn stay_masked(mode: Mode) -> Result<()> {
 fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Result<TestVm> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
     let (cpu, mailbox) = (usable_cpus()?[0], vcpu.mailbox.clone());
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     mailbox.set(Field::HoldInHandler, 1);
     thread::scope(|scope| {
         let guest =
@@ -77,14 +76,30 @@ fn be_demoted(mode: Mode) -> Result<()> {
     Ok(())
 }
 
+/// Stays in its handler until an entry has been vetoed for that, and for a while after.
+fn outstay_replays(mode: Mode) -> Result<()> {
+    let at_veto = OnceCell::new();
+    let vetoes = |statistics: &Statistics| statistics.entries_not_direct["nmi_pending"];
+    let since = Cell::new(0);
+    let vm = stay_in_handler(mode, |vm| {
+        let statistics = vm.pmu.statistics()?;
+        let has_waited = vetoes(&statistics) > 0 && at_veto.set(statistics.nmi_replays).is_err();
+        since.set(at_veto.get().map_or(0, |before| statistics.nmi_replays - before));
+        Ok(has_waited)
+    })?;
+    println!("vetoes={} replays_since={}", vetoes(&vm.pmu.statistics()?), since.get());
+    Ok(())
+}
+
 /// Asks for replays as fast as it can, for a few milliseconds.
 fn pester(mode: Mode) -> Result<()> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let started = std::time::Instant::now();
     let answers = vcpu.read_all(&[RequestReplay; 7000])?;
-    let count =
-        |answer: i32| answers.iter().filter(|&&found| found.cast_signed() == answer.into()).count();
+    let count = |answer: i32| {
+        answers.iter().filter(|&&found| found.cast_signed() == i64::from(answer)).count()
+    };
     println!(
         "granted={} busy={} elapsed_ms={}",
         count(0),
@@ -103,10 +118,11 @@ fn pester(mode: Mode) -> Result<()> {
 /// another guest.
 fn acknowledge_early(mode: Mode) -> Result<()> {
     let ((_vm, mut vcpu), (_other_vm, mut neighbour)) = (TestVm::new(mode)?, TestVm::new(mode)?);
-    neighbour.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    neighbour.start_sampling(user_branches(), PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
+    let hide = globals().map_or(Write(counter(0), WRAP - PERIOD), |it| Write(it.status_reset, 1));
     for round in 0..50 {
-        let [] = vcpu.run(&[Write(COUNTER, WRAP - 1), Branches(1), Write(STATUS_RESET, 1)])?;
+        let [] = vcpu.run(&[Write(counter(0), WRAP - 1), Branches(1), hide])?;
         if round % 2 == 0 {
             thread::sleep(Duration::from_micros(50));
         }
@@ -124,7 +140,7 @@ fn acknowledge_early(mode: Mode) -> Result<()> {
 fn spin(mode: Mode) -> Result<()> {
     pin_this_thread(usable_cpus()?[0])?;
     let (_vm, mut vcpu) = TestVm::new(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     println!("holding");
     vcpu.run::<0>(&[Hold]).map(drop)
 }
@@ -152,6 +168,7 @@ fn main() -> Result<()> {
         "stay-masked" => stay_masked(mode),
         "stay-in-handler" => stay_in_handler(mode, |_| Ok(false)).map(drop),
         "be-demoted" => be_demoted(mode),
+        "outstay-replays" => outstay_replays(mode),
         "pester" => pester(mode),
         "acknowledge-early" => acknowledge_early(mode),
         "spin" => spin(mode),
@@ -164,6 +181,10 @@ fn main() -> Result<()> {
         "leave-overflowed" => side_effects::leave_overflowed(mode),
         "acknowledge-flags" => side_effects::acknowledge_flags(mode),
         "run-hidden-counter" => side_effects::run_hidden_counter(mode),
+        "read-counter" => {
+            side_effects::read_counter(mode, arguments.get(2).context("no counter")?.parse()?)
+        }
+        "merge-pair" => side_effects::merge_pair(mode),
         "watch-sibling" => side_effects::watch_sibling(mode),
         "count-while-events-change" => sharing::count_while_events_change(mode),
         "count-while-preempted" => sharing::count_while_preempted(mode),

@@ -12,7 +12,7 @@ const NEVER: u64 = 1 << 30;
 
 fn sampling_its_kernel(mode: Mode) -> Result<(TestVm, Vcpu)> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
-    vcpu.start_sampling(KERNEL_BRANCHES, NEVER, AS_NMI)?;
+    vcpu.start_sampling(kernel_branches(), NEVER, AS_NMI)?;
     Ok((vm, vcpu))
 }
 
@@ -31,7 +31,7 @@ pub fn hold_back(mode: Mode) -> Result<()> {
     let mut events: kvm_vcpu_events = vcpu.fd.get_vcpu_events()?;
     events.nmi.masked = 1;
     vcpu.fd.set_vcpu_events(&events)?;
-    let [] = vcpu.run(&[Write(COUNTER, WRAP - 1), Spin(1000), Write(LVTPC, AS_NMI), Leave])?;
+    let [] = vcpu.run(&[Write(counter(0), WRAP - 1), Spin(1000), Write(LVTPC, AS_NMI), Leave])?;
     let while_blocked = vcpu.mailbox.get(Field::Samples);
     let [] = vcpu.run(&[Branches(1000)])?;
     println!("while_blocked={while_blocked} samples={}", vcpu.mailbox.get(Field::Samples));
@@ -41,7 +41,7 @@ pub fn hold_back(mode: Mode) -> Result<()> {
 /// Writes LVTPC just after each overflow, so that some PMIs mask it as the shim looks at it.
 pub fn rearm_during_skid(mode: Mode) -> Result<()> {
     let (vm, mut vcpu) = sampling_its_kernel(mode)?;
-    let round = [Write(COUNTER, WRAP - 1), Write(LVTPC, AS_NMI), Spin(500)];
+    let round = [Write(counter(0), WRAP - 1), Write(LVTPC, AS_NMI), Spin(500)];
     let [] = vcpu.run(&round.repeat(1000))?;
     let direct = vm.pmu.statistics()?.pmis.direct;
     println!("samples={} direct={direct}", vcpu.mailbox.get(Field::Samples));
@@ -53,8 +53,8 @@ pub fn rearm_during_skid(mode: Mode) -> Result<()> {
 pub fn leave_emulation_late(mode: Mode) -> Result<()> {
     let (mut vm, mut vcpu) = TestVm::new(mode)?;
     vm.pmu.change_mode(&vm.fd, Mode::Emulated)?;
-    vcpu.start_sampling(USER_BRANCHES, NEVER, AS_NMI)?;
-    let [] = vcpu.run(&[Branches(1000), Write(COUNTER, WRAP - 100), Branches(500)])?;
+    vcpu.start_sampling(user_branches(), NEVER, AS_NMI)?;
+    let [] = vcpu.run(&[Branches(1000), Write(counter(0), WRAP - 100), Branches(500)])?;
     let before = vcpu.mailbox.get(Field::Samples);
     vm.pmu.change_mode(&vm.fd, mode)?;
     let [] = vcpu.run(&[Branches(5000)])?;

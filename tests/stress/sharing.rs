@@ -53,8 +53,8 @@ fn count_kernel_beside(
     meddle: impl Fn() -> Result<()> + Sync,
 ) -> Result<()> {
     let (_vm, mut vcpu) = TestVm::new(mode)?;
-    let [] = vcpu.run(&[Write(SELECTOR, KERNEL_BRANCHES)])?;
-    let mut count = || vcpu.run(&[Write(COUNTER, 0), Cpuids(500), Rdpmc(0)]);
+    let [] = vcpu.run(&[Write(selector(0), kernel_branches())])?;
+    let mut count = || vcpu.run(&[Write(counter(0), 0), Cpuids(500), Rdpmc(0)]);
     let ([alone], mut most) = (count()?, 0);
     beside(cpu, meddle, || count().map(|[branches]| most = most.max(branches)))?;
     println!("alone={alone} most={most}");
@@ -86,10 +86,10 @@ pub fn count_through_cross_calls(mode: Mode) -> Result<()> {
     pin_this_thread(VCPU_CPU)?;
     let (_vm, mut vcpu) = TestVm::with(mode, |plan| plan.with_scope(Scope::Domain))?;
     let (msrs, mut turns) = (File::open(format!("/dev/cpu/{VCPU_CPU}/msr"))?, 0_u64);
-    let [] = vcpu.run(&[Write(SELECTOR, USER_BRANCHES)])?;
+    let [] = vcpu.run(&[Write(selector(0), user_branches())])?;
     beside(
         0,
-        || Ok(msrs.read_exact_at(&mut [0; 8], GLOBAL_STATUS.into())?),
+        || Ok(msrs.read_exact_at(&mut [0; 8], LVTPC.into())?),
         || {
             turns += 1;
             Ok(())

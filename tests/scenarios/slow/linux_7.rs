@@ -8,7 +8,7 @@ use lab::build::Series::{Linux6_12, Linux7};
 use lab::{Config, Machine, Vendor};
 use serde_json::json;
 
-use crate::harness::Host::{self, Intel, ShimOnLinux7, Upstream};
+use crate::harness::Host::{self, Shim, ShimOnLinux7, Upstream};
 use crate::harness::{run_on, with_api};
 use crate::sampling::sample_in_guest;
 use crate::snapshots::{QUIT, SAVE};
@@ -128,7 +128,7 @@ fn skylakes_counters_are_exact_but_for_the_one_that_tsx_spoils_of_which_the_user
 #[test]
 #[ignore = "needs the lab"]
 fn guest_of_linux_7_samples_exactly_on_the_shim_of_either_series() {
-    for host in [Intel, ShimOnLinux7] {
+    for host in [Shim, ShimOnLinux7] {
         let mut machine = Machine::boot(&Config { guest_linux: Linux7, ..host.config() }).unwrap();
         let command = "vmm --pmu mode=direct,lbr=on -- ./branch_loop 60000 100 lbr";
         let guest = run_on(&mut machine, command);
@@ -207,7 +207,7 @@ fn save_on(machine: &mut Machine, start: &str, folder: &Path) {
 fn snapshot_in_mid_profile_moves_between_the_series_in_both_directions() {
     let guest = "--kernel /lab/run/vmlinux --memory size=128M --pmu-passthrough --copy /lab/run/branch_loop \
                  -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000'";
-    for (from, others) in [(Intel, &[HOST, ShimOnLinux7][..]), (HOST, &[Intel])] {
+    for (from, others) in [(Shim, &[HOST, ShimOnLinux7][..]), (HOST, &[Shim])] {
         let folder = tempfile::tempdir().unwrap();
         save_on(&mut from.boot(), guest, folder.path());
         for to in others {

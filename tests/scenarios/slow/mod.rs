@@ -12,3 +12,4 @@ mod rr;
 mod seeds;
 mod selftests;
 mod translation;
+mod zen;

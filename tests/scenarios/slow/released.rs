@@ -77,7 +77,7 @@ fn its_snapshot_of_a_command_restores_is_profiled_is_saved_again_and_finishes() 
 fn it_runs_on_todays_shim_and_todays_vmm_reads_its_profile_and_adds_to_its_energy_log() {
     let energy = "--energy tracer=cr3,out=log,idle=10,guest=on";
     let session = run_on(
-        &mut boot(Host::Intel),
+        &mut boot(Host::Shim),
         &format!(
             "set -e; ./released-vmm --kernel vmlinux --pmu mode=direct,lbr=on -- ./branch_loop
              ./released-vmm --kernel vmlinux --profile profile {energy},vm=old -- ./split_time 10000000 > /dev/null

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use lab::Machine;
 
-use crate::harness::Host::Intel;
+use crate::harness::Host::Shim;
 use crate::harness::run_on;
 
 fn rr_replays_what_it_recorded(mode: &str) {
-    let mut config = Intel.config();
+    let mut config = Shim.config();
     config.software.push(lab::build::Software::Rr);
     config.timeout = Duration::from_secs(3600);
     let guest = run_on(

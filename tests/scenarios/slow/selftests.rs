@@ -5,12 +5,12 @@ use std::time::Duration;
 use lab::build::Series::Linux7;
 use lab::{Machine, build};
 
-use crate::harness::Host::{self, Intel, ShimOnLinux7, StockIntel, Upstream};
+use crate::harness::Host::{self, Shim, ShimOnLinux7, Stock, Upstream};
 use crate::harness::run_on;
 
 /// Runs a selftest, on the shim if there is a `mode`, and returns the lines that tell of skips.
 fn kvm_selftest(name: &str, mode: Option<&str>) -> Vec<String> {
-    kvm_selftest_on(if mode.is_some() { Intel } else { StockIntel }, name, mode)
+    kvm_selftest_on(if mode.is_some() { Shim } else { Stock }, name, mode)
 }
 
 fn kvm_selftest_on(host: Host, name: &str, mode: Option<&str>) -> Vec<String> {

@@ -30,7 +30,7 @@ fn check_work(findings: &mut Findings, name: &str, branches: u64, units: u64) {
 pub fn own_thread_only(mode: Mode, findings: &mut Findings) -> Result<()> {
     pin_this_thread(usable_cpus()?[0])?;
     let ((_vm, mut vcpu), (_other_vm, mut other)) = (vm_in_domain_scope(mode)?, TestVm::new(mode)?);
-    let [] = vcpu.run(&[Write(SELECTOR, USER_BRANCHES), Branches(WORK)])?;
+    let [] = vcpu.run(&[Write(selector(0), user_branches()), Branches(WORK)])?;
     take_branches(WORK);
     thread::scope(|scope| {
         join(scope.spawn(|| {
@@ -41,7 +41,7 @@ pub fn own_thread_only(mode: Mode, findings: &mut Findings) -> Result<()> {
     take_branches(WORK);
 
     // From here on the thread works for another guest.
-    let [others] = other.run(&[Write(SELECTOR, USER_BRANCHES), Branches(WORK), Rdpmc(0)])?;
+    let [others] = other.run(&[Write(selector(0), user_branches()), Branches(WORK), Rdpmc(0)])?;
     take_branches(WORK);
     let [own] = vcpu.run(&[Rdpmc(0)])?;
     check_work(findings, "branches", own, 3);
@@ -55,7 +55,7 @@ pub fn pmis(mode: Mode, findings: &mut Findings) -> Result<()> {
 
     pin_this_thread(usable_cpus()?[0])?;
     let (vm, mut vcpu) = vm_in_domain_scope(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     for round in 0..ROUNDS {
         if round % 3 == 0 {
             thread::sleep(Duration::from_micros(10));
@@ -77,7 +77,7 @@ pub fn handover(mode: Mode, findings: &mut Findings) -> Result<()> {
     let cpus = usable_cpus()?;
     let (_vm, mut vcpu) = vm_in_domain_scope(mode)?;
     pin_this_thread(cpus[0])?;
-    let start = [Write(SELECTOR, USER_BRANCHES), Branches(WORK)];
+    let start = [Write(selector(0), user_branches()), Branches(WORK)];
     let [] = thread::scope(|scope| join(scope.spawn(|| vcpu.run(&start))))?;
 
     let (sender, receiver) = std::sync::mpsc::channel();

@@ -10,7 +10,7 @@ use vpmu_core::Mode;
 
 use super::sampling::PERIOD;
 use crate::guest::Op::{self, Branches, Hold};
-use crate::guest::registers::{AS_NMI, USER_BRANCHES};
+use crate::guest::registers::{AS_NMI, user_branches};
 use crate::guest::{Field, TestVm};
 use crate::report::{Findings, Skip};
 use crate::scheduling::{join, pin_this_thread, usable_cpus};
@@ -38,13 +38,16 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
     let bound_ms: u64 = match vm.host.shim {
         Some(_) => {
-            fs::read_to_string("/sys/module/kvm_intel/parameters/vpmu_replay_ms")?.trim().parse()?
+            let module = vm.host.cpu.vendor.kvm_module();
+            fs::read_to_string(format!("/sys/module/{module}/parameters/vpmu_replay_ms"))?
+                .trim()
+                .parse()?
         }
         // Stock KVM traps every NMI.
         None => 0,
     };
     let mailbox = vcpu.mailbox.clone();
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     mailbox.set(Field::HoldInHandler, (!matches!(op, Hold)).into());
 
     pin_this_thread(sender_cpu)?;

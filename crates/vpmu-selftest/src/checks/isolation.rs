@@ -16,42 +16,54 @@ use crate::scheduling::{pin_this_thread, preempted, usable_cpus};
 /// What a program reads, and after that the overflow bits.
 fn read_with_overflows(vcpu: &mut Vcpu, program: &[Op]) -> Result<Vec<u64>> {
     let mut values = vcpu.read_all(program)?;
-    let [status] = vcpu.run(&[Read(GLOBAL_STATUS)])?;
-    values.push(status & OVERFLOWS);
+    values.extend(vcpu.overflows()?);
     Ok(values)
+}
+
+/// On AMD they are those of the data fabric and the L3 cache, which only a trusted guest may read.
+fn hidden_counters(mode: Mode) -> Vec<Op> {
+    match mode {
+        _ if is_intel() => vec![Rdpmc(RDPMC_FIXED + 3), Rdpmc(RDPMC_METRICS)],
+        Mode::Trusted => Vec::new(),
+        _ => (6..28).map(Rdpmc).collect(),
+    }
 }
 
 pub fn registers(mode: Mode, findings: &mut Findings) -> Result<()> {
     pin_this_thread(usable_cpus()?[0])?;
     let (vm, mut owner) = TestVm::new(mode)?;
     let (_other_vm, mut snoop) = TestVm::new(mode)?;
-    let general = 0..vm.counters();
+    let (general, fixed) = (0..vm.counters(), 0..if is_intel() { 3 } else { 0 });
 
     // Each register gets a value, and each general counter its overflow bit.
     let mut marks: Vec<_> = general
         .clone()
         .flat_map(|index| {
-            [Write(SELECTOR + index, USER_BRANCHES), Write(COUNTER + index, WRAP - 1)]
+            [Write(selector(index), user_branches()), Write(counter(index), WRAP - 1)]
         })
         .collect();
-    marks.extend((0..3).map(|index| Write(FIXED_COUNTER + index, 0x5ec2e7)));
-    marks.extend([Write(FIXED_CTRL, 0x111 * FIXED_IN_RING_3), Branches(1000)]);
+    marks.extend(fixed.clone().map(|index| Write(FIXED_COUNTER + index, 0x5ec2e7)));
+    marks.extend(is_intel().then_some(Write(FIXED_CTRL, 0x111 * FIXED_IN_RING_3)));
+    marks.push(Branches(1000));
     let mut look: Vec<Op> =
-        general.flat_map(|index| [Rdpmc(index), Read(SELECTOR + index)]).collect();
-    look.extend((0..3).map(|index| Rdpmc(RDPMC_FIXED + index)));
+        general.flat_map(|index| [Rdpmc(index), Read(selector(index))]).collect();
+    look.extend(fixed.map(|index| Rdpmc(RDPMC_FIXED + index)));
     let marked = read_with_overflows(&mut owner, &[&marks[..], &look].concat())?;
     findings.exactly("unmarked", marked.iter().filter(|&&value| value == 0).count() as u64, 0);
 
     // The snoop enables a counter that counts nothing, so that it too is given the hardware. It also
     // tries the counters that its CPUID leaves out, which may fault instead.
-    let hidden = [Rdpmc(RDPMC_FIXED + 3), Rdpmc(RDPMC_METRICS)];
-    for (name, fixed_ctrl) in [("seen_when_idle", 0), ("seen_when_loaded", FIXED_IN_RING_3)] {
-        let mut seen = read_with_overflows(
-            &mut snoop,
-            &[&[Write(FIXED_CTRL, fixed_ctrl)], &look[..]].concat(),
-        )?;
-        seen.extend(snoop.try_run(&hidden)?.into_iter().flatten());
-        findings.exactly(name, seen.iter().filter(|&&value| value != 0).count() as u64, 0);
+    let (control, idling) =
+        if is_intel() { (FIXED_CTRL, FIXED_IN_RING_3) } else { (selector(0), ENABLED) };
+    for (name, own) in [("seen_when_idle", 0), ("seen_when_loaded", idling)] {
+        let mut seen =
+            read_with_overflows(&mut snoop, &[&[Write(control, own)], &look[..]].concat())?;
+        seen.extend(snoop.try_run(&hidden_counters(mode))?.into_iter().flatten());
+        findings.exactly(
+            name,
+            seen.iter().filter(|&&value| value & !(own & ENABLED) != 0).count() as u64,
+            0,
+        );
     }
 
     let afterwards = read_with_overflows(&mut owner, &look)?;
@@ -101,7 +113,7 @@ pub fn host_process(mode: Mode, findings: &mut Findings) -> Result<()> {
         count_host_branches(1).map(|branches| least.min(branches.saturating_sub(1)))
     })?;
 
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let jobs: [Box<dyn FnOnce() -> Result<u64> + Send>; 2] = [
         Box::new(|| vcpu.sample(&[Branches(LONG_RUN)])),
         Box::new(|| count_host_branches(2 * LONG_RUN)),
@@ -117,7 +129,7 @@ pub fn host_process(mode: Mode, findings: &mut Findings) -> Result<()> {
 pub fn host_event_is_blind(mode: Mode, findings: &mut Findings) -> Result<()> {
     let (vm, mut vcpu) = TestVm::new(mode)?;
     require_sharing(&vm)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let mut counter = host_branch_counter(0)?;
     counter.enable()?;
     let events = vcpu.sample(&[Branches(LONG_RUN)])?;
@@ -139,7 +151,7 @@ pub fn nmi_blocking(mode: Mode, findings: &mut Findings) -> Result<()> {
     pin_this_thread(usable_cpus()?[0])?;
     let (vm, mut vcpu) = TestVm::new(mode)?;
     require_sharing(&vm)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     vcpu.mailbox.set(Field::StopInHandler, 1);
     let mut sampler = host_branch_counter(PERIOD)?.sampled(4096)?;
     // A page fault would end in an IRET, so the loop's page is touched now.

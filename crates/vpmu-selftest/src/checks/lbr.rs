@@ -24,22 +24,40 @@ enum Wanted {
     None,
 }
 
-fn is_architectural() -> bool {
-    cpuid!(7, 0).edx >> 19 & 1 == 1
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stack {
+    OfTheModel,
+    Architectural,
+    Amd,
 }
 
-/// Chooses the branches. This starts an architectural stack, and `DEBUGCTL` any other.
+fn stack() -> Stack {
+    match cpuid!(7, 0).edx >> 19 & 1 {
+        _ if !is_intel() => Stack::Amd,
+        1 => Stack::Architectural,
+        _ => Stack::OfTheModel,
+    }
+}
+
+/// Chooses the branches. This starts an architectural stack, and [`record`] any other.
 fn select(wanted: Wanted) -> Op {
     let (filter, control) = match wanted {
         Wanted::NearUserBranches => (0x101, 0x3f_0005),
         Wanted::All => (0, 0x7f_0007),
         Wanted::None => (0b11, 1),
     };
-    if is_architectural() { Write(ARCH_LBR_CTL, control) } else { Write(LBR_SELECT, filter) }
+    match stack() {
+        Stack::OfTheModel => Write(LBR_SELECT, filter),
+        Stack::Architectural => Write(ARCH_LBR_CTL, control),
+        Stack::Amd => Write(AMD_LBR_SELECT, filter),
+    }
 }
 
-fn record(debugctl: u64) -> Op {
-    Write(DEBUGCTL, debugctl | if is_architectural() { 0 } else { RECORD_BRANCHES })
+fn record(wanted: Wanted, debugctl: u64) -> Vec<Op> {
+    let starts = if stack() == Stack::OfTheModel { RECORD_BRANCHES } else { 0 };
+    let mut program = vec![select(wanted), Write(DEBUGCTL, debugctl | starts)];
+    program.extend((stack() == Stack::Amd).then_some(Write(AMD_LBR_CTL, AMD_RECORD_BRANCHES)));
+    program
 }
 
 fn vm_with_lbr(mode: Mode) -> Result<(TestVm, Vcpu)> {
@@ -49,23 +67,35 @@ fn vm_with_lbr(mode: Mode) -> Result<(TestVm, Vcpu)> {
 
 /// Runs a program, and returns the sources and targets that are in the stack after it.
 fn addresses_after(vcpu: &mut Vcpu, program: &[Op]) -> Result<BTreeSet<u64>> {
-    let banks = if is_architectural() { [ARCH_LBR_FROM, ARCH_LBR_TO] } else { [LBR_FROM, LBR_TO] };
-    let entries = (0..LBR_ENTRIES).flat_map(|entry| banks.map(|first| Read(first + entry)));
+    /// The bits above these are flags on AMD.
+    const ADDRESS: u64 = (1 << 58) - 1;
+
+    let (banks, length) = match stack() {
+        Stack::OfTheModel => ([LBR_FROM, LBR_TO], LBR_ENTRIES),
+        Stack::Architectural => ([ARCH_LBR_FROM, ARCH_LBR_TO], LBR_ENTRIES),
+        Stack::Amd => ([AMD_LBR_STACK, AMD_LBR_STACK + AMD_LBR_ENTRIES], AMD_LBR_ENTRIES),
+    };
+    let entries = (0..length).flat_map(|entry| banks.map(|first| Read(first + entry)));
     let program: Vec<_> = program.iter().copied().chain(entries).collect();
-    Ok(vcpu.read_all(&program)?.into_iter().filter(|&address| address != 0).collect())
+    let addresses = vcpu.read_all(&program)?.into_iter().map(|value| value & ADDRESS);
+    Ok(addresses.filter(|&address| address != 0).collect())
 }
 
 /// The first loop has one branch, and the second has two.
 pub fn freeze(mode: Mode, findings: &mut Findings) -> Result<()> {
     let (_vm, mut vcpu) = vm_with_lbr(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let past_a_pmi =
-        [select(Wanted::NearUserBranches), record(FREEZE_ON_PMI), Branches(PERIOD + 1000)];
+        [record(Wanted::NearUserBranches, FREEZE_ON_PMI), vec![Branches(PERIOD + 1000)]].concat();
     let at_pmi = addresses_after(&mut vcpu, &past_a_pmi)?;
     let frozen = addresses_after(&mut vcpu, &[Cpuids(40)])?;
     // As Linux does, the guest writes back what it reads, and that may have a bit of the host's.
     let [debugctl] = vcpu.run(&[Read(DEBUGCTL)])?;
-    let thaw = if is_architectural() { Write(STATUS_RESET, LBR_FROZEN) } else { record(debugctl) };
+    let thaw = match stack() {
+        Stack::OfTheModel => Write(DEBUGCTL, debugctl | RECORD_BRANCHES),
+        Stack::Architectural => Write(STATUS_RESET, LBR_FROZEN),
+        Stack::Amd => Write(AMD_STATUS_CLEAR, LBR_FROZEN),
+    };
     let thawed = addresses_after(&mut vcpu, &[thaw, Cpuids(20), Leave])?;
 
     findings.exactly("addresses", at_pmi.len() as u64, 2);
@@ -76,12 +106,14 @@ pub fn freeze(mode: Mode, findings: &mut Findings) -> Result<()> {
 
 pub fn other_vm(mode: Mode, findings: &mut Findings) -> Result<()> {
     let ((_vm, mut owner), (_other_vm, mut snoop)) = (vm_with_lbr(mode)?, vm_with_lbr(mode)?);
-    let own =
-        addresses_after(&mut owner, &[select(Wanted::NearUserBranches), record(0), Branches(100)])?;
+    let own = addresses_after(
+        &mut owner,
+        &[record(Wanted::NearUserBranches, 0), vec![Branches(100)]].concat(),
+    )?;
     findings.exactly("addresses", own.len() as u64, 2);
 
     let idle = addresses_after(&mut snoop, &[])?;
-    let loaded = addresses_after(&mut snoop, &[select(Wanted::None), record(0), Leave])?;
+    let loaded = addresses_after(&mut snoop, &[record(Wanted::None, 0), vec![Leave]].concat())?;
     findings.exactly("seen", (idle.len() + loaded.len()) as u64, 0);
 
     addresses_after(&mut snoop, &[select(Wanted::All), Cpuids(40)])?;
@@ -106,7 +138,7 @@ pub fn host(mode: Mode, findings: &mut Findings) -> Result<()> {
 
     // Its loop adds few records, and in between it adds none, so a stray one would stay.
     let round = [select(Wanted::All), Cpuids(1), select(Wanted::None), Leave];
-    let [] = vcpu.run(&[record(0)])?;
+    let [] = vcpu.run(&record(Wanted::None, 0))?;
     sampler.enable()?;
     let mut in_guest = BTreeSet::new();
     for _ in 0..ROUNDS {

@@ -10,14 +10,15 @@ use crate::report::Findings;
 use crate::scheduling::{pin_this_thread, usable_cpus};
 
 /// `frontend_retired` in ring 3, which has the registers loaded.
-const USES_THEM: u64 = USER_BRANCHES & !0xffff | 0x01c6;
+const USES_THEM: u64 = ENABLED_IN_RING_3 | 0x01c6;
 
 pub fn other_vm(mode: Mode, findings: &mut Findings) -> Result<()> {
     pin_this_thread(usable_cpus()?[0])?;
     let new = || TestVm::with(mode, |plan| plan.with(Feature::Offcore));
     let ((_vm, mut owner), (_other_vm, mut snoop)) = (new()?, new()?);
     let (registers, marks) = ([OFFCORE, OFFCORE + 1, FRONTEND], [0x1_0001, 0x1_0002, 0x12]);
-    let look = [[Write(SELECTOR, USES_THEM), Branches(100), Leave], registers.map(Read)].concat();
+    let look =
+        [[Write(selector(0), USES_THEM), Branches(100), Leave], registers.map(Read)].concat();
 
     let [] = owner.run(&[0, 1, 2].map(|index| Write(registers[index], marks[index])))?;
     findings.exactly("changed", (owner.run(&look)? != marks).into(), 0);

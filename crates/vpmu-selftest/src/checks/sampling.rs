@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
 use nix::unistd::gettid;
-use vpmu_core::{Mode, Owner};
+use vpmu_core::{Mode, Owner, Statistics};
 
 use crate::guest::Op::{self, Branches, Cpuids, Leave};
 use crate::guest::registers::*;
@@ -27,7 +27,7 @@ pub fn check_samples(findings: &mut Findings, vcpu: &Vcpu, events: u64, wanted: 
 }
 
 struct Run<'a> {
-    selector: u64,
+    selector: fn() -> u64,
     period: u64,
     lvtpc: u64,
     workload: &'a [Op],
@@ -35,7 +35,7 @@ struct Run<'a> {
 }
 
 const PLAIN: Run = Run {
-    selector: USER_BRANCHES,
+    selector: user_branches,
     period: PERIOD,
     lvtpc: AS_NMI,
     workload: &[Branches(100 * PERIOD)],
@@ -46,18 +46,21 @@ impl Run<'_> {
     fn check(&self, mode: Mode, findings: &mut Findings) -> Result<()> {
         pin_this_thread(usable_cpus()?[0])?;
         let (vm, mut vcpu) = TestVm::new(mode)?;
-        vcpu.start_sampling(self.selector, self.period, self.lvtpc)?;
+        vcpu.start_sampling((self.selector)(), self.period, self.lvtpc)?;
         let events = vcpu.sample(self.workload)?;
         check_samples(findings, &vcpu, events, self.events);
 
-        let pmis = vm.pmu.statistics()?.pmis;
+        let Statistics { pmis, direct_pmis_uncounted, .. } = vm.pmu.statistics()?;
         let routes = [
             ("direct", pmis.direct),
             ("trapped", pmis.trapped),
             ("reinjected", pmis.reinjected),
             ("emulated", pmis.emulated),
         ];
-        routes.into_iter().for_each(|(route, count)| findings.note(route, count));
+        routes
+            .into_iter()
+            .skip(direct_pmis_uncounted.into())
+            .for_each(|(route, count)| findings.note(route, count));
         Ok(())
     }
 }
@@ -83,7 +86,7 @@ pub fn skid_past_puts(mode: Mode, findings: &mut Findings) -> Result<()> {
 /// Two overflows in seven are caused by a CPUID, which KVM counts and the hardware does not.
 pub fn emulated_overflows(mode: Mode, findings: &mut Findings) -> Result<()> {
     Run {
-        selector: USER_INSTRUCTIONS,
+        selector: || USER_INSTRUCTIONS,
         period: 71,
         workload: &[Cpuids(710)],
         events: 7 * 710,
@@ -97,7 +100,7 @@ pub fn sample_side_by_side(findings: &mut Findings, vcpus: &mut [Vcpu]) -> Resul
     let shares = || (1..).map(|place| (PERIOD + 7 * place, LONG_RUN + 1000 * place));
     let jobs = vcpus.iter_mut().zip(shares()).map(|(vcpu, (period, branches))| {
         move || {
-            vcpu.start_sampling(USER_BRANCHES, period, AS_NMI)?;
+            vcpu.start_sampling(user_branches(), period, AS_NMI)?;
             vcpu.sample(&[Branches(branches)])
         }
     });
@@ -118,7 +121,7 @@ pub fn two_vcpus(mode: Mode, findings: &mut Findings) -> Result<()> {
 pub fn migration(mode: Mode, findings: &mut Findings) -> Result<()> {
     let [one, other, ..] = usable_cpus()?[..] else { bail!(Skip("it needs two CPUs")) };
     let (_vm, mut vcpu) = TestVm::new(mode)?;
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let thread = OnceLock::new();
     let job = || {
         thread.get_or_init(gettid);
@@ -154,7 +157,7 @@ pub fn mode_changes(mode: Mode, findings: &mut Findings) -> Result<()> {
     let mut tour =
         modes.iter().flat_map(|&from| modes.iter().flat_map(move |&to| [from, to])).cycle();
 
-    vcpu.start_sampling(USER_BRANCHES, PERIOD, AS_NMI)?;
+    vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     let (changes, length) = (AtomicUsize::new(0), 2 * modes.len().pow(2));
     // How many changes fit into one run depends on the host, so the guest runs until the tour is over.
     let run_through_tour = || {

@@ -53,7 +53,7 @@ pub fn other_vm(mode: Mode, findings: &mut Findings) -> Result<()> {
     let ((_vm, mut owner), (other_vm, mut snoop)) =
         (vm_with_topdown(mode)?, vm_with_topdown(mode)?);
     other_vm.pmu.set_filter(&other_vm.fd, &EventFilter::new(None, &["slots".parse()?])?)?;
-    let run = [&START[..], &[Write(SELECTOR, USER_BRANCHES), Branches(1000)], &LOOK].concat();
+    let run = [&START[..], &[Write(selector(0), user_branches()), Branches(1000)], &LOOK].concat();
     let nonzero = |values: [u64; 4]| values.iter().filter(|&&value| value != 0).count() as u64;
 
     let own = owner.run(&run)?;

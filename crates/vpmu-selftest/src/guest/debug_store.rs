@@ -32,9 +32,9 @@ impl DebugStore {
         [
             Op::Write(DS_AREA, AREA),
             Op::Write(PEBS_DATA_CFG, groups),
-            Op::Write(COUNTER, WRAP - self.period),
+            Op::Write(counter(0), WRAP - self.period),
             Op::Write(PEBS_ENABLE, 1),
-            Op::Write(SELECTOR, USER_BRANCHES | ADAPTIVE),
+            Op::Write(selector(0), user_branches() | ADAPTIVE),
         ]
     }
 

@@ -140,12 +140,20 @@ vpmu_selftest_guest:
 	push rax
 	push rcx
 	push rdx
-	mov ecx, {GLOBAL_STATUS}
+	mov ecx, [r15 + {STATUS_MSR}]
+	jrcxz .Ltest_top_bit
 	rdmsr
 	test al, 1
 	jnz 1f
+.Lunexplained:
 	inc qword ptr [r15 + {UNEXPLAINED}]
 	jmp 2f
+
+/* Without a status, a counter that is no longer negative has overflowed. */
+.Ltest_top_bit:
+	rdpmc
+	test dh, 0x80
+	jnz .Lunexplained
 
 1:	inc qword ptr [r15 + {SAMPLES}]
 	xor ecx, ecx
@@ -153,9 +161,10 @@ vpmu_selftest_guest:
 	sub eax, [r15 + {PERIOD}]
 	sbb edx, 0
 	movzx edx, dx
-	mov ecx, {FULL_WIDTH_COUNTER}
+	mov ecx, [r15 + {COUNTER_MSR}]
 	wrmsr
-	mov ecx, {STATUS_RESET}
+	mov ecx, [r15 + {RESET_MSR}]
+	jrcxz 2f
 	mov eax, 1
 	xor edx, edx
 	wrmsr

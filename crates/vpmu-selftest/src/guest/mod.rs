@@ -12,13 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use vpmu_core::{HostPmu, Mode, Plan, Request, Vendor, VmPmu};
+use vpmu_core::{HostPmu, Mode, Plan, Request, VmPmu};
 
 pub use self::debug_store::DebugStore;
 pub use self::platform::MEMORY_SIZE;
 use self::program::{END_PORT, LEAVE_PORT, PROGRAM};
 pub use self::program::{Field, Op};
-use self::registers::{COUNTER, INTERRUPT, LVTPC, SELECTOR, WRAP};
+use self::registers::{
+    Globals, INTERRUPT, LVTPC, OVERFLOWS, Pmu, WRAP, counter, globals, pmu, selector,
+};
 use crate::report::Skip;
 use crate::scheduling::usable_cpus;
 
@@ -76,7 +78,6 @@ impl TestVm {
         let kvm = Kvm::new().context(Skip("cannot open /dev/kvm"))?;
         let host = HostPmu::probe(&kvm)?.on_cpus(&usable_cpus()?);
         let plan = refine(host.plan(Request::Exactly(mode))?)?;
-        ensure!(host.cpu.vendor == Vendor::Intel, Skip("its guest knows only Intel's PMU"));
         let fd = kvm.create_vm()?;
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), platform::MEMORY_SIZE)])?;
         platform::fill(&memory)?;
@@ -95,6 +96,11 @@ impl TestVm {
         let mailbox = Mailbox { memory: self.memory.clone(), area: platform::area(self.vcpus) };
         self.vcpus += 1;
         platform::reset(&fd, &self.memory, mailbox.area)?;
+        mailbox.set(Field::CounterMsr, counter(0).into());
+        if let Some(globals) = globals() {
+            mailbox.set(Field::StatusMsr, globals.status.into());
+            mailbox.set(Field::ResetMsr, globals.status_reset.into());
+        }
 
         let mut vcpu = Vcpu { fd, mailbox };
         vcpu.run::<0>(&[Op::Write(x86::msr::IA32_X2APIC_SIVR, APIC_ENABLED)])?;
@@ -187,13 +193,20 @@ impl Vcpu {
         self.read_all(program)?.try_into().ok().context("the program has another number of reads")
     }
 
+    /// The counters' bits in the global status, if there is one.
+    pub fn overflows(&mut self) -> Result<Option<u64>> {
+        let read = |globals: Globals| self.run(&[Op::Read(globals.status)]);
+        Ok(globals().map(read).transpose()?.map(|[status]| status & OVERFLOWS))
+    }
+
     /// Has counter 0 interrupt after every `period` events, through this value of LVTPC.
-    pub fn start_sampling(&mut self, selector: u64, period: u64, lvtpc: u64) -> Result<()> {
+    pub fn start_sampling(&mut self, events: u64, period: u64, lvtpc: u64) -> Result<()> {
         self.mailbox.set(Field::Period, period);
-        self.mailbox.set(Field::RearmWith, lvtpc);
+        // As Linux's does, the handler writes LVTPC on all but Zen 4.
+        self.mailbox.set(Field::RearmWith, if pmu() == Pmu::Zen4 { 0 } else { lvtpc });
         let [] = self.run(&[
-            Op::Write(COUNTER, WRAP - period),
-            Op::Write(SELECTOR, selector | INTERRUPT),
+            Op::Write(counter(0), WRAP - period),
+            Op::Write(selector(0), events | INTERRUPT),
             Op::Write(LVTPC, lvtpc),
         ])?;
         Ok(())
@@ -202,8 +215,8 @@ impl Vcpu {
     /// Runs a workload, waits out the last PMI's skid, and returns how many events counter 0 has
     /// seen since sampling began.
     pub fn sample(&mut self, workload: &[Op]) -> Result<u64> {
-        let [counter] = self.run(&[workload, &[Op::Spin(10_000), Op::Rdpmc(0)]].concat())?;
+        let [count] = self.run(&[workload, &[Op::Spin(10_000), Op::Rdpmc(0)]].concat())?;
         let period = self.mailbox.get(Field::Period);
-        Ok(self.mailbox.get(Field::Samples) * period + (counter + period) % WRAP)
+        Ok(self.mailbox.get(Field::Samples) * period + (count + period) % WRAP)
     }
 }

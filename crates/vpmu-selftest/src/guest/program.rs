@@ -26,7 +26,7 @@ const REPLAY_HYPERCALL: u32 = 0x5650_4d55;
 pub enum Field {
     /// In: the sampling period of counter 0.
     Period = 0,
-    /// In: what the handler writes to LVTPC, or zero to leave it masked.
+    /// In: what the handler writes to LVTPC, or zero to leave it as it is.
     RearmWith = 8,
     /// In: the handler stays until it is released.
     HoldInHandler = 16,
@@ -40,6 +40,12 @@ pub enum Field {
     Samples = 48,
     /// Out: interrupts without.
     Unexplained = 56,
+    /// In: the MSR of counter 0.
+    CounterMsr = 64,
+    /// In: that of the global status, or zero.
+    StatusMsr = 72,
+    /// In: the one that clears the status, or zero.
+    ResetMsr = 80,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,9 +131,9 @@ std::arch::global_asm!(
     LEAVE = const Kind::Leave as u64,
     EOI = const msr::IA32_X2APIC_EOI,
     LVTPC = const msr::IA32_X2APIC_LVT_PMI,
-    GLOBAL_STATUS = const msr::IA32_PERF_GLOBAL_STAUS,
-    STATUS_RESET = const msr::IA32_PERF_GLOBAL_OVF_CTRL,
-    FULL_WIDTH_COUNTER = const msr::IA32_A_PMC0,
+    COUNTER_MSR = const Field::CounterMsr as u64,
+    STATUS_MSR = const Field::StatusMsr as u64,
+    RESET_MSR = const Field::ResetMsr as u64,
 );
 
 // SAFETY: the assembly above defines it, read-only and padded to this size.

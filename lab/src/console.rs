@@ -16,8 +16,8 @@ const SIGNS_OF_TROUBLE: [&str; 9] = [
     "blocked for more than",
 ];
 
-/// A distribution's kernel says this of Bochs's CPU as it boots.
-const NO_IBRS: &str = "RETBleed: WARNING: Spectre v2 mitigation";
+/// A kernel says these of Bochs's CPUs as it boots, since they lack the microcode for a mitigation.
+const HARMLESS: [&str; 2] = ["RETBleed: WARNING:", "Speculative Return Stack Overflow: WARNING:"];
 
 const LINES_SHOWN: usize = 120;
 
@@ -40,7 +40,9 @@ impl Console {
     pub fn trouble(&self) -> Option<String> {
         let text = String::from_utf8_lossy(&self.text);
         text.split_inclusive('\n')
-            .filter(|line| line.ends_with('\n') && !line.contains(NO_IBRS))
+            .filter(|line| {
+                line.ends_with('\n') && !HARMLESS.iter().any(|advice| line.contains(advice))
+            })
             .find(|line| SIGNS_OF_TROUBLE.iter().any(|sign| line.contains(sign)))
             .map(printable)
     }
@@ -73,7 +75,7 @@ mod tests {
         let trouble = |text: &str| {
             Console { file: tempfile::tempfile().unwrap(), text: text.into() }.trouble()
         };
-        let harmless = format!("{NO_IBRS} leaves CPU vulnerable\r\n");
+        let harmless = format!("{} Spectre v2 mitigation leaves CPU vulnerable\r\n", HARMLESS[0]);
         assert!((0..=harmless.len()).all(|end| trouble(&harmless[..end]).is_none()));
         assert_eq!(trouble(&format!("{harmless}WARNING: CPU: 0\r\n")).unwrap(), "WARNING: CPU: 0");
     }

@@ -76,18 +76,21 @@ static void run(int vcpu)
 {
 	struct {
 		struct kvm_cpuid2 header;
-		struct kvm_cpuid_entry2 leaves[2];
+		struct kvm_cpuid_entry2 leaves[4];
 	} cpuid = {
-		{ .nent = 2 },
+		{ .nent = 4 },
 		{
 			{ .function = 1, .ecx = random() % 4 ? 1 << 15 : random() },
 			{ .function = 0xa, .eax = random() % 2 ? 0x07300402 : random(), .edx = random() },
+			{ .function = 0x80000001, .ecx = random() % 4 ? 1 << 23 : random() },
+			{ .function = 0x80000022, .eax = random() % 2, .ebx = random() % 2 ? 6 : random() },
 		},
 	};
+	uint32_t first_selector = __builtin_cpu_is("amd") ? 0xc0010000 : 0x186;
 	struct {
 		struct kvm_msrs header;
 		struct kvm_msr_entry selector;
-	} msrs = { { .nmsrs = 1 }, { .index = 0x186 + random() % 4, .data = random() } };
+	} msrs = { { .nmsrs = 1 }, { .index = first_selector + random() % 4, .data = random() } };
 
 	ioctl(vcpu, KVM_SET_CPUID2, &cpuid);
 	ioctl(vcpu, KVM_SET_MSRS, &msrs);

@@ -2,7 +2,7 @@
 
 use crate::devices::in_cloud_guest;
 use crate::harness::Host::{Amd, Shim, Stock};
-use crate::harness::{Outcome, with_api};
+use crate::harness::{Outcome, by_vendor, with_api};
 
 /// The cycles of the folded stacks that contain all of these. A part that ends in a space is the
 /// innermost frame.
@@ -55,7 +55,11 @@ fn check_two_vms(report: &Outcome) {
     // These two have some twenty samples, and the bus's own few instructions may have none.
     assert!(behind_port("devices::") + behind_port("vm_device::") > 0.0);
     assert!(behind_port("kvm_arch_vcpu_ioctl_run_[k]") > 0.0);
-    let exits = report.stdout.lines().find(|line| line.contains("io_instruction")).unwrap();
+    let exits = report
+        .stdout
+        .lines()
+        .find(|line| line.contains(by_vendor(" io_instruction ", " io ")))
+        .unwrap();
     let count: u64 = exits.split_whitespace().next().unwrap().parse().unwrap();
     assert!(exits.ends_with("poll_the_port") && count.abs_diff(40_000) < 1000, "{exits}");
 }

@@ -224,7 +224,7 @@ pub fn host_panic_stops_the_cpu_of_a_guest_that_ignores_or_blocks_nmis() {
 
 #[test]
 #[ignore = "needs the lab"]
-pub fn cooperative_guest_gets_a_host_nmi_served_long_before_the_bound() {
+fn cooperative_guest_gets_a_host_nmi_served_long_before_the_bound() {
     let bound = with_parameter("replay_ms", "100");
     let host = TwoCpus.succeed(&format!("{bound}; ./cooperate && cat stats.json"));
     assert!(host.figure("waited_ms") < 20);

@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use lab::build::{self, HostPrograms, Kernel, Lending, Programs, Series, Software};
-use lab::{Config, Machine};
+use lab::{Config, Machine, Vendor};
 use tempfile::TempDir;
 
 /// Where measurements are taken.
@@ -31,23 +31,28 @@ pub enum LabHost {
     Sapphire,
     /// Stock KVM, and a whole Debian system that has virtme-ng.
     WithVirtmeNg,
+    /// These have the Zen machine, with a PMU of this shape.
+    ShimOnZen(&'static str),
+    StockOnZen(&'static str),
+    UpstreamOnZen(&'static str),
 }
 
 impl LabHost {
     fn config(self) -> Config {
         let (linux, guest_linux) = match self {
-            Self::Shim | Self::Stock | Self::Sapphire | Self::WithVirtmeNg => {
-                (Series::Linux6_12, Series::Linux6_12)
-            }
-            Self::Upstream => (Series::Linux7, Series::Linux6_12),
+            Self::Upstream | Self::UpstreamOnZen(_) => (Series::Linux7, Series::Linux6_12),
             Self::ShimOnLinux7 | Self::UpstreamOnLinux7 => (Series::Linux7, Series::Linux7),
+            _ => (Series::Linux6_12, Series::Linux6_12),
         };
-        let stock = !matches!(self, Self::Shim | Self::ShimOnLinux7 | Self::Sapphire);
+        let stock =
+            !matches!(self, Self::Shim | Self::ShimOnLinux7 | Self::Sapphire | Self::ShimOnZen(_));
         let config = Config { linux, guest_linux, stock, ..Config::default() };
-        if self == Self::Sapphire {
-            Config { pmu_shape: "sapphire".into(), ..config }
-        } else {
-            config
+        match self {
+            Self::Sapphire => Config { pmu_shape: "sapphire".into(), ..config },
+            Self::ShimOnZen(shape) | Self::StockOnZen(shape) | Self::UpstreamOnZen(shape) => {
+                Config { vendor: Vendor::Zen, pmu_shape: shape.into(), ..config }
+            }
+            _ => config,
         }
     }
 
@@ -242,12 +247,14 @@ impl Site {
     /// Chooses the real host if it has the shim, and says which it chose.
     pub fn choose() -> Result<Self> {
         // Every build of the shim has this parameter. Asking the VMM would have to wait for its build.
-        if Path::new("/sys/module/kvm_intel/parameters/vpmu_max_mode").exists() {
+        let has_shim =
+            |module| Path::new(&format!("/sys/module/{module}/parameters/vpmu_max_mode")).exists();
+        if has_shim("kvm_intel") || has_shim("kvm_amd") {
             eprintln!("This host has the shim, so everything runs on the real hardware.");
             return Ok(Self::RealHost);
         }
         eprintln!(
-            "This host does not have the shim, so everything runs in the lab, on an emulated Intel machine."
+            "This host does not have the shim, so everything runs in the lab, on an emulated machine."
         );
         Ok(Self::Lab)
     }

@@ -28,30 +28,34 @@ static u64 read_counter(struct kvm_vcpu *vcpu, u32 i)
 }
 
 /*
- * The counters that interrupt and have overflowed.  May be called in an NMI.
- *
  * A guest without PerfMonV2 acknowledges nothing, so it is judged as its own handler
  * would be: a counter that it has not wound back is a positive one.
  */
+static noinline u8 positive_counters(struct kvm_vcpu *vcpu, unsigned long counters)
+{
+	u8 positive = 0;
+
+	for (; counters; counters &= counters - 1) {
+		if (!(read_counter(vcpu, __ffs(counters)) & COUNTER_TOP_BIT))
+			positive |= BIT(__ffs(counters));
+	}
+	return positive;
+}
+
+/* The counters that interrupt and have overflowed.  May be called in an NMI. */
 u8 svm_vpmu_overflows(struct kvm_vcpu *vcpu)
 {
 	struct vpmu_svm *amd = to_vpmu_svm(vcpu);
 	struct kvm_pmu *pmu = vcpu_to_pmu(vcpu);
 	unsigned long counters = READ_ONCE(amd->interrupting);
-	u8 overflows = 0;
 
 	if (!counters)
 		return 0;
-	if (pmu->version > 1)
-		return counters & (READ_ONCE(amd->counts_are_live) ?
-				   vpmu_rdmsr_untraced(MSR_AMD64_PERF_CNTR_GLOBAL_STATUS) :
-				   pmu->global_status);
-
-	for (; counters; counters &= counters - 1) {
-		if (!(read_counter(vcpu, __ffs(counters)) & COUNTER_TOP_BIT))
-			overflows |= BIT(__ffs(counters));
-	}
-	return overflows;
+	if (pmu->version < 2)
+		return positive_counters(vcpu, counters);
+	if (!READ_ONCE(amd->counts_are_live))
+		return counters & pmu->global_status;
+	return counters & vpmu_rdmsr_untraced(MSR_AMD64_PERF_CNTR_GLOBAL_STATUS);
 }
 
 /* Brings the counts in struct kvm_pmu up to date, and leaves them in the hardware too. */

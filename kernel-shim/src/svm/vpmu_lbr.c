@@ -124,14 +124,6 @@ int svm_vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
 	if (is_control && !read && msr->data & ~DBG_EXTN_CFG_LBRV2EN)
 		return 1;
 
-	guard(irqsave)();
-	if (!is_control || read || !(vpmu->loaded & VPMU_LBR))
-		vpmu_put(vcpu);
-
-	/* A guest that touches one of the registers goes on to the rest. */
-	if (vpmu->mode && !msr->host_initiated)
-		vpmu->touched |= VPMU_LBR;
-
 	if (is_control)
 		value = &amd->lbr_control;
 	else if (msr->index == MSR_AMD64_LBR_SELECT)
@@ -139,6 +131,17 @@ int svm_vpmu_access_lbr(struct kvm_vcpu *vcpu, struct msr_data *msr, bool read)
 	else
 		value = &amd->lbr.records[array_index_nospec(msr->index - MSR_AMD_SAMP_BR_FROM,
 							    VPMU_NR_LBR_MSRS)];
+
+	guard(irqsave)();
+	/* Linux clears them all as it boots, which is no reason to borrow the PMU. */
+	if (!read && !(vpmu->loaded & VPMU_LBR) && msr->data == *value)
+		return 0;
+	if (!is_control || read || !(vpmu->loaded & VPMU_LBR))
+		vpmu_put(vcpu);
+
+	/* A guest that touches one of the registers goes on to the rest. */
+	if (vpmu->mode && !msr->host_initiated)
+		vpmu->touched |= VPMU_LBR;
 
 	if (read)
 		msr->data = *value;

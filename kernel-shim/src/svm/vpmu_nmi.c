@@ -15,22 +15,25 @@
 /* An NMI that a CPU sends itself takes less than one.  A mistake only delays the guest's NMIs. */
 #define PROBE_US	5
 
-static u8 route_nmi(struct kvm_vcpu *vcpu)
+/* These read the clock, and add nothing to an armed LVTPC. */
+static noinline u32 facts_of_the_past(void)
 {
 	u64 since_own = rdtsc() - this_cpu_read(vpmu_cpu.own_nmi_at);
-	u32 facts = 0;
+	u32 facts = guest_left_within(MAX_SKID_US) ? VPMU_SVM_GUEST_JUST_LEFT : 0;
 
-	if (vcpu) {
-		facts |= VPMU_SVM_GUEST_ARMED_LVTPC;
-		if (svm_vpmu_overflows(vcpu) & ~this_cpu_read(vpmu_cpu.old_overflows))
-			facts |= VPMU_SVM_OVERFLOW_PENDING;
-	}
-	if (this_cpu_read(vpmu_cpu.replaying))
-		facts |= VPMU_SVM_OWN_NMI_SENT;
 	if (since_own < MAX_SKID_US * tsc_khz / USEC_PER_MSEC)
 		facts |= VPMU_SVM_OWN_NMI_MAY_TRAIL;
-	if (guest_left_within(MAX_SKID_US))
-		facts |= VPMU_SVM_GUEST_JUST_LEFT;
+	return facts;
+}
+
+static u8 route_nmi(struct kvm_vcpu *vcpu)
+{
+	u32 facts = vcpu ? VPMU_SVM_GUEST_ARMED_LVTPC : facts_of_the_past();
+
+	if (vcpu && svm_vpmu_overflows(vcpu) & ~this_cpu_read(vpmu_cpu.old_overflows))
+		facts |= VPMU_SVM_OVERFLOW_PENDING;
+	if (this_cpu_read(vpmu_cpu.replaying))
+		facts |= VPMU_SVM_OWN_NMI_SENT;
 	if (this_cpu_read(vpmu_cpu.unblocking))
 		facts |= VPMU_SVM_HELD_BACK_BY_GUEST;
 	return vpmu_svm_routes[facts];

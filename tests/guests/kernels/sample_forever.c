@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR BSD-3-Clause
-/* A kernel that samples every hundredth of its own branches for ever, and says when it has begun. */
+/* A kernel that samples its own branches at a high rate for ever, and says when it has begun. */
+#include <cpuid.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #define MSR_APIC_BASE		0x1b
@@ -8,17 +10,23 @@
 #define MSR_COUNTER		0x4c1
 #define MSR_APIC_SPURIOUS	0x80f
 #define MSR_LVTPC		0x834
+#define MSR_AMD_SELECTOR	0xc0010200
+#define MSR_AMD_COUNTER		0xc0010201
 
 #define X2APIC_OF_BOOT_CPU	0xfee00d00
 #define APIC_ENABLED		0x1ff
 #define AS_NMI			0x400
 #define SAMPLE_KERNEL_BRANCHES	0x5200c4
+#define THE_SAME_ON_AMD		0x5200c2
 #define PERIOD			100
+/* In domain scope the exits of a handler count there, and must not use the period up. */
+#define PERIOD_ON_AMD		2000
 
 #define NMI_VECTOR		2
 #define CODE_SELECTOR		0x10
 #define CONSOLE_PORT		0x3f8
 
+static bool is_amd;
 static volatile uint64_t samples;
 static uint64_t idt[2 * (NMI_VECTOR + 1)];
 
@@ -29,8 +37,12 @@ static inline __attribute__((always_inline)) void wrmsr(uint32_t msr, uint64_t v
 
 static inline __attribute__((always_inline)) void arm(void)
 {
-	wrmsr(MSR_COUNTER, (1ull << 48) - PERIOD);
-	wrmsr(MSR_STATUS_RESET, 1);
+	if (is_amd) {
+		wrmsr(MSR_AMD_COUNTER, (1ull << 48) - PERIOD_ON_AMD);
+	} else {
+		wrmsr(MSR_COUNTER, (1ull << 48) - PERIOD);
+		wrmsr(MSR_STATUS_RESET, 1);
+	}
 	wrmsr(MSR_LVTPC, AS_NMI);
 }
 
@@ -47,6 +59,10 @@ void _start(void)
 		void *base;
 	} idt_register = { sizeof(idt) - 1, idt };
 	uint64_t handler = (uint64_t)on_nmi;
+	uint32_t vendor;
+
+	__get_cpuid_max(0, &vendor);
+	is_amd = vendor == signature_AMD_ebx;
 
 	idt[2 * NMI_VECTOR] = (handler & 0xffff) | CODE_SELECTOR << 16 | 0x8e00ull << 32 |
 			      handler >> 16 << 48;
@@ -55,7 +71,10 @@ void _start(void)
 	wrmsr(MSR_APIC_BASE, X2APIC_OF_BOOT_CPU);
 	wrmsr(MSR_APIC_SPURIOUS, APIC_ENABLED);
 	arm();
-	wrmsr(MSR_SELECTOR, SAMPLE_KERNEL_BRANCHES);
+	if (is_amd)
+		wrmsr(MSR_AMD_SELECTOR, THE_SAME_ON_AMD);
+	else
+		wrmsr(MSR_SELECTOR, SAMPLE_KERNEL_BRANCHES);
 
 	while (samples < 10)
 		;

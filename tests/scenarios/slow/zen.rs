@@ -12,7 +12,6 @@ crate::zen::on_zen! {
         real_hosts::status_bit_that_brings_no_pmi_does_not_make_a_put_wait,
         safeguards::changes_of_mode_lose_no_count,
         safeguards::changes_of_mode_that_cannot_work_are_refused,
-        safeguards::cooperative_guest_gets_a_host_nmi_served_long_before_the_bound,
         safeguards::guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour,
         safeguards::guest_that_leaves_pmis_masked_costs_the_host_none,
         safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does,

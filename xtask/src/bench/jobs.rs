@@ -21,6 +21,8 @@ const PAPERS_TURNS: u64 = 100_000_000;
 pub const LARGE_SAMPLES: &str = "alone, with registers";
 
 pub const ON_LINUX_7: &str = "Linux 7";
+/// Each is a job, and the shape of its PMU.
+pub const ZENS: [(&str, &str); 2] = [("Zen 4", "zen4"), ("Zen 2", "zen2")];
 pub const CPUID_EXITS: [&str; 3] = ["cpuid", "cpuid_no_counter", "cpuid_counted"];
 
 /// The numbers of PMIs in 100,000 branches.
@@ -113,6 +115,8 @@ pub enum Group {
     Features,
     /// Sampling and exits with Linux 7 as the host and as the guest
     Linux7,
+    /// Sampling and exits on AMD's Zen 4 and Zen 2
+    Zen,
     /// Guest scope against domain scope
     Scope,
     /// Tables V and VI: nginx under wrk, with and without perf record
@@ -154,16 +158,31 @@ fn sample_branches() -> String {
     runs.join("; ")
 }
 
-/// Stock KVM's emulation is there too, while its mediated vPMU is off.
-fn on_linux_7(column: &'static str) -> Job {
+/// What tells most of another kind of host.
+fn exits_and_sampling(column: &str) -> String {
+    if column == BARE {
+        return sample_branches();
+    }
     let mode = mode_of(column);
     let guest = Site::Lab.in_guest(&format!("--pmu mode={mode}"), &sample_branches()).text;
-    let both = format!("./microbench {mode} {} vcpu_switch && {guest}", CPUID_EXITS.join(" "));
-    let text = match column {
-        BARE => sample_branches(),
-        STOCK => format!("trap load-kvm EXIT; load-kvm enable_mediated_pmu=0 && {both}"),
-        _ => both,
+    format!("./microbench {mode} {} vcpu_switch && {guest}", CPUID_EXITS.join(" "))
+}
+
+/// Upstream's vPMU needs Zen 4.
+fn on_zen((name, shape): (&'static str, &'static str), column: &'static str) -> Option<Job> {
+    let host = match host_of(column) {
+        LabHost::Stock => LabHost::StockOnZen(shape),
+        LabHost::Upstream => (shape == "zen4").then_some(LabHost::UpstreamOnZen(shape))?,
+        _ => LabHost::ShimOnZen(shape),
     };
+    Some(Job { name, column, command: HostCommand { host, text: exits_and_sampling(column) } })
+}
+
+/// Stock KVM's emulation is there too, while its mediated vPMU is off.
+fn on_linux_7(column: &'static str) -> Job {
+    let emulating =
+        if column == STOCK { "trap load-kvm EXIT; load-kvm enable_mediated_pmu=0 && " } else { "" };
+    let text = format!("{emulating}{}", exits_and_sampling(column));
     let has_shim = host_of(column) == LabHost::Shim;
     let host = if has_shim { LabHost::ShimOnLinux7 } else { LabHost::UpstreamOnLinux7 };
     Job { name: ON_LINUX_7, column, command: HostCommand { host, text } }
@@ -218,6 +237,12 @@ impl Group {
                 .collect(),
             Self::Sampling => everywhere("sampling", "", sample_branches()),
             Self::Linux7 => [BARE].into_iter().chain(GUESTS).map(on_linux_7).collect(),
+            Self::Zen => [BARE]
+                .into_iter()
+                .chain(GUESTS)
+                .flat_map(|column| ZENS.map(|zen| on_zen(zen, column)))
+                .flatten()
+                .collect(),
             Self::Profile => {
                 let frequency = scale.frequency(PERFS_DEFAULT_FREQUENCY);
                 everywhere(

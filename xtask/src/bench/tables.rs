@@ -2,7 +2,7 @@
 
 use super::jobs::{
     BARE, FEATURE_RUNS, FEATURES, FREQUENCIES, FULL_BUFFERS, GUESTS, LARGE_SAMPLES, LBR_PMIS,
-    ON_LINUX_7, PMI_COUNTS, STOCK_OFF, Scale, UPSTREAM, WITHOUT_FEATURES,
+    ON_LINUX_7, PMI_COUNTS, STOCK_OFF, Scale, UPSTREAM, WITHOUT_FEATURES, ZENS,
 };
 use super::results::Results;
 use super::table::Table;
@@ -58,7 +58,14 @@ pub fn all(results: &Results, scale: Scale) -> Vec<Table> {
     tables.extend(profile(results));
     tables.extend(losses(results, scale));
     tables.extend(lbr(results));
-    tables.extend([features(results), crowd(results), scope(results), linux_7(results)]);
+    tables.extend([features(results), crowd(results), scope(results)]);
+    tables.push(other_host(
+        results,
+        ON_LINUX_7,
+        "linux-7",
+        "With Linux 7 as the host and as the guest",
+    ));
+    tables.extend(ZENS.map(|(job, shape)| other_host(results, job, shape, job)));
     tables
 }
 
@@ -124,13 +131,12 @@ fn sampling(results: &Results) -> [Table; 2] {
     [ticks, costs]
 }
 
-fn linux_7(results: &Results) -> Table {
-    let title = "With Linux 7 as the host and as the guest";
-    let mut table = Table::new("linux-7", title, &with_guests(&[BARE])).of_mixed_units();
-    let ticks = |label| move |column: &str| results.get(ON_LINUX_7, column, label, "ticks");
+fn other_host(results: &Results, job: &str, id: &'static str, title: &'static str) -> Table {
+    let mut table = Table::new(id, title, &with_guests(&[BARE])).of_mixed_units();
+    let ticks = |label| move |column: &str| results.get(job, column, label, "ticks");
     table.add_row("ticks for 1,000 PMIs", 0, ticks("1000"));
-    table.add_row("that / bare host", 2, |column| against(results, ON_LINUX_7, column, BARE));
-    table.add_row("exits per PMI", 2, |column| per_pmi(results, ON_LINUX_7, column, "exits"));
+    table.add_row("that / bare host", 2, |column| against(results, job, column, BARE));
+    table.add_row("exits per PMI", 2, |column| per_pmi(results, job, column, "exits"));
     table.add_row("ticks for CPUID", 0, ticks("cpuid"));
     table.add_row("ticks for a switch of vCPUs", 0, ticks("vcpu_switch"));
     table

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::jobs::{
     BARE, CPUID_EXITS, FEATURES, FREQUENCIES, FULL_BUFFERS, GUESTS, LARGE_SAMPLES, LBR_PMIS,
-    ON_LINUX_7, OURS, QEMU, STOCK, STOCK_OFF, Scale, UPSTREAM, VIRTME_NG, WITHOUT_FEATURES,
+    ON_LINUX_7, OURS, QEMU, STOCK, STOCK_OFF, Scale, UPSTREAM, VIRTME_NG, WITHOUT_FEATURES, ZENS,
 };
 use super::machine_tables::{
     SHARE_WORK, TRANSFERS, launch_ticks, own_mebibytes, server_overhead, slowdown,
@@ -125,6 +125,21 @@ pub fn all(results: &Results, scale: Scale) -> Vec<Target> {
         }
         let switch = ratio(operations, "direct", STOCK, "vcpu_switch");
         add(&format!("a switch of vCPUs / stock KVM, direct{series}"), switch, 1.15);
+    }
+    let [(zen_4, _), _] = ZENS;
+    for (mode, exits, limit) in [("deferred", 1.0, 1.7), ("direct", 0.0, 1.1)] {
+        add(
+            &format!("exits per PMI, {mode}, on Zen 4"),
+            per_pmi(results, zen_4, mode, "exits"),
+            exits,
+        );
+        let name = format!("ticks for 1,000 PMIs / bare host, {mode}, on Zen 4");
+        add(&name, against(results, zen_4, mode, BARE), limit);
+    }
+    add("direct's ticks / upstream's, on Zen 4", against(results, zen_4, "direct", UPSTREAM), 0.5);
+    for (zen, _) in ZENS {
+        let ratios = deferring.map(|mode| CPUID_EXITS.map(|label| ratio(zen, mode, STOCK, label)));
+        add(&format!("CPUID exit / stock KVM, at worst, on {zen}"), worst(ratios.concat()), 1.0);
     }
     let both_off = ratio("operations", "off", STOCK_OFF, "cpuid");
     add("CPUID exit / stock KVM, both with the PMU off", both_off, 0.99);

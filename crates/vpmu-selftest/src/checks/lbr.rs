@@ -130,7 +130,8 @@ pub fn host(mode: Mode, findings: &mut Findings) -> Result<()> {
     require_sharing(&vm)?;
     let mut sampler = Builder::new(Hardware::BRANCH_INSTRUCTIONS)
         .sample_period(PERIOD)
-        .sample(SampleFlag::BRANCH_STACK)
+        // The parser fails on a record that ends in an empty stack, so a weight follows that.
+        .sample(SampleFlag::BRANCH_STACK | SampleFlag::WEIGHT)
         .branch_sample_type(SampleBranchFlag::USER | SampleBranchFlag::ANY_CALL)
         .build()
         .context(Skip("this user may not record branches with perf"))?

@@ -19,6 +19,7 @@ const RIP_OF_INSTRUCTION: usize = 0x118;
 const EXECUTED_TICKS: usize = 0x138;
 const TICKS_ON_THE_CLOCK: usize = 0x140;
 const CPL: usize = 0x17d;
+const DEBUG_TRAP: usize = 0x2a0;
 const CR3: usize = 0x2b0;
 const CR4: usize = 0x2b8;
 const TSC_ADJUST: usize = 0x2d0;
@@ -218,6 +219,11 @@ impl Cpu {
 
     pub fn set_gif(self) {
         self.set(GIF, true);
+    }
+
+    /// Forgets the debug exception that would follow the instruction in progress.
+    pub fn cancel_debug_trap(self) {
+        self.set(DEBUG_TRAP, 0_u32);
     }
 
     /// Marks the event that is about to be delivered as none of the program's doing.

@@ -129,6 +129,8 @@ extern "C" fn load_host_state(cpu: Cpu, host: *const ()) {
         (state.step, state.interrupted_at) = (None, None);
         state.exits[vmx_reason(vmcb)] += 1;
     });
+    // A single step that exits has not ended, and Bochs would raise its trap in the host.
+    cpu.cancel_debug_trap();
     LOAD_HOST_STATE.original()(cpu, host);
     energy::charge(cpu);
 }

@@ -30,5 +30,5 @@ done
 # Linux 7's image package would put it there, and also make an initramfs.
 test -e "/boot/vmlinuz-$release" || cp "/lib/modules/$release/vmlinuz" "/boot/vmlinuz-$release"
 mkdir -p /etc/modprobe.d
-echo 'options kvm_intel vpmu_max_mode=trusted vpmu_ignore_lint1=1' > /etc/modprobe.d/vpmu-shim.conf
+printf 'options %s vpmu_max_mode=trusted vpmu_ignore_lint1=1\n' kvm_intel kvm_amd > /etc/modprobe.d/vpmu-shim.conf
 sh export_kernel.sh "$release"

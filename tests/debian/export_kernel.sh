@@ -20,7 +20,7 @@ cp "/boot/vmlinuz-$release" /exported/vmlinuz
 export_program modprobe
 export_program sysctl
 cp -r --parents "/boot/vmlinuz-$release" /etc/modprobe.d /exported/root
-modprobe -S "$release" --show-depends kvm_intel | while read -r _ file _; do
+modprobe -S "$release" --show-depends --all kvm_intel kvm_amd | while read -r _ file _; do
 	install -D -m 644 "$file" "/exported/root/usr${file#/usr}"
 done
 cp "/lib/modules/$release"/modules.* "/exported/root/usr/lib/modules/$release"

@@ -170,6 +170,16 @@ pub fn pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi() {
 
 #[test]
 #[ignore = "needs the lab"]
+pub fn pmi_that_comes_in_a_handler_waits_for_its_end_across_exits() {
+    for mode in PASSTHROUGH_MODES {
+        let guest = Shim.succeed(&format!("./stress {mode} overflow-in-handler"));
+        assert_eq!(guest.figure("in_handler"), 1, "{mode}: the handler was interrupted");
+        assert_eq!(guest.figure("samples"), 2, "{mode}: it was lost");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
 pub fn status_bit_that_brings_no_pmi_does_not_make_a_put_wait() {
     const TICKS_IN_A_MICROSECOND: u64 = 3500;
     for mode in UNTRUSTING_MODES {

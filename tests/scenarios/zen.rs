@@ -26,6 +26,7 @@ pub(crate) use on_zen;
 on_zen! {
     both: [
         real_hosts::pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi,
+        real_hosts::pmi_that_comes_in_a_handler_waits_for_its_end_across_exits,
         real_hosts::replay_that_another_nmi_overtakes_is_still_claimed,
         safeguards::counts_are_exact_and_filtered,
         safeguards::each_overflow_gives_one_pmi_by_the_route_of_its_mode,

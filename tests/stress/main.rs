@@ -175,6 +175,7 @@ fn main() -> Result<()> {
         "change-mode" => change_mode(mode),
         "overtake-replay" => races::overtake_replay(mode),
         "leave-emulation-late" => races::leave_emulation_late(mode),
+        "overflow-in-handler" => races::overflow_in_handler(mode),
         "hold-back" => races::hold_back(mode),
         "rearm-during-skid" => races::rearm_during_skid(mode),
         "count-kernel" => side_effects::count_kernel(mode),

@@ -1,11 +1,17 @@
 //! Guests that bring an NMI about at the shim's worst moments.
 
+use std::thread;
+use std::time::Duration;
+
 use anyhow::Result;
 use kvm_bindings::kvm_vcpu_events;
 use vpmu_core::Mode;
 use vpmu_selftest::guest::Op::{Branches, Leave, RequestReplay, Spin, Write};
 use vpmu_selftest::guest::registers::*;
 use vpmu_selftest::guest::{Field, TestVm, Vcpu};
+use vpmu_selftest::scheduling::join;
+
+use crate::PERIOD;
 
 /// So long that only the overflows that a program sets up happen.
 const NEVER: u64 = 1 << 30;
@@ -35,6 +41,26 @@ pub fn hold_back(mode: Mode) -> Result<()> {
     let while_blocked = vcpu.mailbox.get(Field::Samples);
     let [] = vcpu.run(&[Branches(1000)])?;
     println!("while_blocked={while_blocked} samples={}", vcpu.mailbox.get(Field::Samples));
+    Ok(())
+}
+
+/// Its handler spins for many periods, and is preempted meanwhile.
+pub fn overflow_in_handler(mode: Mode) -> Result<()> {
+    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    let mailbox = vcpu.mailbox.clone();
+    vcpu.start_sampling(kernel_branches(), PERIOD, AS_NMI)?;
+    mailbox.set(Field::HoldInHandler, 1);
+    thread::scope(|scope| {
+        let guest = scope.spawn(|| vcpu.sample(&[]));
+        let held = mailbox.wait_for_hold();
+        for _ in 0..3 {
+            thread::sleep(Duration::from_millis(1));
+        }
+        println!("in_handler={}", mailbox.get(Field::Samples));
+        mailbox.set(Field::Released, 1);
+        join(guest).and(held)
+    })?;
+    println!("samples={}", mailbox.get(Field::Samples));
     Ok(())
 }
 

@@ -11,12 +11,12 @@ use lab::{ThisMachine, Vendor};
 
 use crate::generate;
 
-const SHIM_SCENARIOS: [&str; 13] = [
+const SHIM_SCENARIOS: [&str; 14] = [
     "energy::cr3_ring",
     "features::",
     "hybrid::",
     "lbr::",
-    "real_hosts::pmi_that_a_guest_holds_back",
+    "real_hosts::pmi_that_",
     "real_hosts::replay",
     "real_hosts::system_call",
     "safeguards::",
@@ -25,6 +25,7 @@ const SHIM_SCENARIOS: [&str; 13] = [
     "sharing::",
     "snapshots::pmu",
     "unmodified::qemu_that",
+    "zen_4::",
 ];
 
 #[derive(clap::Args)]

@@ -68,10 +68,12 @@ fn install_in_chroot(folder: &Path, suite: &str, script: &str) -> Vec<String> {
 }
 
 /// Boots the kernel that a chroot has exported.
-fn boot_exported(folder: &Path, copy: Vec<PathBuf>) -> Machine {
+fn boot_exported(vendor: Vendor, folder: &Path, copy: Vec<PathBuf>) -> Machine {
     // The watchdog is the default on bare metal, which Linux drops as the lab shows it a hypervisor.
     fs::write(folder.join("exported/cmdline"), "nmi_watchdog=1").unwrap();
     let config = Config {
+        vendor,
+        pmu_shape: vendor.pmu_shapes()[0].into(),
         cpus: 2,
         distribution: Some(folder.join("exported")),
         copy: [copy, vec![build::Programs::build().unwrap().stress]].concat(),
@@ -99,13 +101,15 @@ fn package_builds_for_each_linux_7_of_debians_and_the_newest_shares_with_its_wat
     let has_shim = |line: &String| line.starts_with("7.") && line.ends_with(" updates/dkms");
     assert!(!checked.is_empty() && checked.iter().all(has_shim), "{checked:?}");
 
+    for (vendor, module) in [(Vendor::Intel, "kvm_intel"), (Vendor::Zen, "kvm_amd")] {
     let host = run_on(
-        &mut boot_exported(folder.path(), Vec::new()),
-        "/sbin/modprobe kvm_intel && echo 1 > /sys/kernel/rcu_expedited && ./stress direct trace-cr3 &&
-         echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) && vmm-passthrough selftest direct/",
+        &mut boot_exported(vendor, folder.path(), Vec::new()),
+        &format!("/sbin/modprobe {module} && echo 1 > /sys/kernel/rcu_expedited && ./stress direct trace-cr3 &&
+         echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) && vmm-passthrough selftest direct/"),
     );
     assert_eq!((host.status, host.figure("watchdog")), (0, 1));
-    assert!(host.stdout.ends_with(" 0 failed, 6 skipped\n"), "a Skylake lacks the later features");
+    assert!(host.stdout.ends_with(" 0 failed, 6 skipped\n"), "both lack the features of Ice Lake");
+    }
 }
 
 #[test]
@@ -137,7 +141,7 @@ fn manuals_steps_on_debians_own_kernel_end_in_a_direct_profile() {
         ]
     );
 
-    let mut machine = boot_exported(folder.path(), vec![path("bin")]);
+    let mut machine = boot_exported(Vendor::Intel, folder.path(), vec![path("bin")]);
     // As udev would. The shell would prefer its own applets to Debian's programs.
     let prelude = r#"PATH=/lab/run/bin:$PATH; sudo() { /sbin/"$@"; }; sudo modprobe kvm_intel"#;
     let before = run_on(&mut machine, &format!("{prelude}; vmm-passthrough doctor --json"));

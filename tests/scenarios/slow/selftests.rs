@@ -6,7 +6,7 @@ use lab::build::Series::Linux7;
 use lab::{Machine, build};
 
 use crate::harness::Host::{self, Shim, ShimOnLinux7, Stock, Upstream};
-use crate::harness::run_on;
+use crate::harness::{PMU, Pmu, by_vendor, run_on};
 
 /// Runs a selftest, on the shim if there is a `mode`, and returns the lines that tell of skips.
 fn kvm_selftest(name: &str, mode: Option<&str>) -> Vec<String> {
@@ -18,7 +18,7 @@ fn kvm_selftest_on(host: Host, name: &str, mode: Option<&str>) -> Vec<String> {
     config.copy.extend(build::kvm_selftests(&build::Kernel::build(config.linux).unwrap()).unwrap());
     config.timeout = Duration::from_secs(7200);
     let mut machine = Machine::boot(&config).unwrap();
-    if matches!(host, Upstream(_)) {
+    if matches!(host, Upstream(_)) && by_vendor(true, false) {
         // KVM leaves Skylake's counter 3 to the microcode for TSX, unless transactions abort.
         assert_eq!(run_on(&mut machine, &format!("./pmu_registers {} 1", 0x10f)).status, 0);
     }
@@ -57,6 +57,21 @@ fn pmu_event_filter_test_passes() {
     for mode in [None, Some("deferred"), Some("direct")] {
         assert_eq!(kvm_selftest("pmu_event_filter_test", mode), [""; 0]);
     }
+}
+
+/// The others are for Intel alone.
+#[test]
+#[ignore = "needs the lab"]
+fn pmu_event_filter_test_passes_on_zen() {
+    const NAME: &str = "pmu_event_filter_test";
+    for pmu in [Pmu::Zen2, Pmu::Zen4] {
+        PMU.set(pmu);
+        for mode in [None, Some("direct")] {
+            assert_eq!(kvm_selftest(NAME, mode), [""; 0]);
+        }
+    }
+    assert_eq!(kvm_selftest_on(Upstream(Linux7), NAME, None), [""; 0]);
+    assert_eq!(kvm_selftest_on(ShimOnLinux7, NAME, Some("direct")), [""; 0]);
 }
 
 #[test]

@@ -1,4 +1,10 @@
-//! The rest of the scenarios that hold on either vendor, on AMD's Zen.
+//! The rest of the scenarios that hold on either vendor, on AMD's Zen, and Linux 7 there.
+
+use lab::build::Series::Linux7;
+
+use crate::harness::Host::{ShimOnLinux7, Upstream};
+use crate::harness::{PMU, Pmu, exits_per_pmi};
+use crate::sampling::sample_in_guest;
 
 crate::zen::on_zen! {
     both: [
@@ -54,4 +60,30 @@ crate::zen::on_zen! {
         lbr::branch_stacks_are_whole_and_cost_few_exits,
         lbr::perf_records_branches_in_the_guest_while_the_host_records_its_own,
     ],
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn selftest_and_linux_are_exact_on_passthrough_that_others_wrote() {
+    PMU.set(Pmu::Zen4);
+    let report = Upstream(Linux7).succeed("vmm-passthrough selftest mediated/");
+    assert!(!report.stdout.contains("\nnear "));
+    assert!(report.stdout.ends_with("\n13 passed, 0 failed, 20 skipped\n"));
+    let guest = Upstream(Linux7).succeed("vmm --pmu-passthrough -- ./branch_loop");
+    assert!(guest.stderr.contains("by Linux's own vPMU"));
+    assert_eq!([guest.figure("count"), guest.figure("samples")], [100_001, 1000]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn shim_on_linux_7_is_exact_and_shares_the_pmu_from_zen_4_on() {
+    for (pmu, holder) in [(Pmu::Zen2, "nobody"), (Pmu::Zen4, "shared")] {
+        PMU.set(pmu);
+        let doctor = ShimOnLinux7.succeed("vmm-passthrough doctor --json").json();
+        assert_eq!(doctor["pmu_holder"]["kind"], holder);
+        assert!(!ShimOnLinux7.succeed("vmm-passthrough selftest").stdout.contains("\nnear "));
+        for mode in ["deferred", "direct"] {
+            sample_in_guest(ShimOnLinux7, &format!("--pmu mode={mode}"), exits_per_pmi(mode), 0);
+        }
+    }
 }

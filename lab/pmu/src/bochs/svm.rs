@@ -121,6 +121,8 @@ extern "C" fn load_host_state(cpu: Cpu, host: *const ()) {
         vmcb.set(vmcb::EXIT_INT_INFO, NMI_IN_DELIVERY);
         virtual_nmi::abandon_delivery(vmcb);
     }
+    // Bochs clears only the valid bit, and KVM would take the rest for an injection.
+    vmcb.set(vmcb::EVENT_INJECTION, 0);
     // Only the intercept of an instruction tells where the next one is.
     if matches!(vmcb.get(vmcb::EXIT_CODE), 0x60..=0x64 | EXIT_NESTED_PAGE_FAULT | EXIT_INVALID) {
         vmcb.set(vmcb::NEXT_RIP, 0);

@@ -70,6 +70,8 @@ pub(super) enum Event {
     Loads,
     Stores,
     LoadsAndStores,
+    /// An instruction that does both.
+    LoadOpStores,
     SlowLoads,
     /// By the number of its register.
     Offcore(usize),
@@ -123,6 +125,7 @@ impl Event {
             (0x064, 0x09) => Self::CacheMisses,
             (0x029, 0x01) => Self::Loads,
             (0x029, 0x02) => Self::Stores,
+            (0x029, 0x04) => Self::LoadOpStores,
             _ => Self::Unmodelled,
         }
     }
@@ -143,6 +146,7 @@ impl Event {
             Self::Loads => tick.load.into(),
             Self::Stores => tick.store.into(),
             Self::LoadsAndStores => (tick.load || tick.store).into(),
+            Self::LoadOpStores => (tick.load && tick.store).into(),
             Self::SlowLoads => {
                 (tick.load && tick.load_level.latency() > qualifiers.latency_threshold).into()
             }

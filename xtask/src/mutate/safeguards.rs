@@ -1,26 +1,21 @@
-//! `cargo xtask mutate`: takes each safeguard out of a copy of the shim, and expects the scenario
-//! that guards it to fail. The shim itself has no switch for any of them.
+//! How each safeguard is taken out, and what must then go wrong.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
-
-use anyhow::{Context, Result, bail, ensure};
-use lab::build::{SHIM_OVERRIDE, Step, capture, cargo, workspace};
-
-struct Mutation {
-    safeguard: &'static str,
-    file: &'static str,
-    original: &'static str,
-    replacement: &'static str,
-    scenario: &'static str,
+pub struct Mutation {
+    pub safeguard: &'static str,
+    pub file: &'static str,
+    pub original: &'static str,
+    pub replacement: &'static str,
+    pub scenario: &'static str,
     /// What the failure must show, so that a broken build does not pass for one.
-    symptom: &'static str,
+    pub symptom: &'static str,
 }
 
-const ONLY_ON_LINUX_7: &str = "common/vpmu_reclaim.c";
+pub const ONLY_ON_LINUX_7: &str = "common/vpmu_reclaim.c";
 
-const MUTATIONS: &[Mutation] = &[
+/// Their scenarios run on Zen 4 as well as on Intel. Those of the folder `svm` run there alone.
+pub const ON_BOTH_VENDORS: [&str; 3] = ["skid-wait", "pmi-unmask", "replay"];
+
+pub const MUTATIONS: &[Mutation] = &[
     Mutation {
         safeguard: "state-switch",
         file: "vmx/vpmu_registers.c",
@@ -286,99 +281,92 @@ const MUTATIONS: &[Mutation] = &[
         scenario: "sharing::domain_scope_goes_on_counting_after_a_cross_call",
         symptom: "the counters stayed stopped",
     },
+    Mutation {
+        safeguard: "svm-guest-only",
+        file: "svm/vpmu_counters.c",
+        original: "? 0 : AMD64_EVENTSEL_GUESTONLY",
+        replacement: "? 0 : 0",
+        scenario: "safeguards::counts_are_exact_and_filtered",
+        symptom: "(not 400 or less)",
+    },
+    Mutation {
+        safeguard: "svm-filter",
+        file: "svm/vpmu_counters.c",
+        original: "if (!kvm_pmu_filter_allows(pmc))",
+        replacement: "if (false)",
+        scenario: "safeguards::counts_are_exact_and_filtered",
+        symptom: "denied=4140",
+    },
+    Mutation {
+        safeguard: "svm-state-switch",
+        file: "svm/vpmu_registers.c",
+        original: "vpmu_wrmsr_untraced(VPMU_COUNTER(i), pmu->gp_counters[i].counter);",
+        replacement: "barrier();",
+        scenario: "safeguards::vms_and_host_processes_on_one_cpu_are_isolated",
+        symptom: "FAIL",
+    },
+    Mutation {
+        safeguard: "svm-scrubbing",
+        file: "svm/vpmu_registers.c",
+        original: "vpmu_replace_msr(VPMU_COUNTER(i), pmu->gp_counters[i].counter, host->counter[i]);",
+        replacement: "barrier();",
+        scenario: "safeguards::host_finds_nothing_of_a_guests_in_the_pmu",
+        symptom: "failed: counters",
+    },
+    Mutation {
+        safeguard: "svm-shared-counters",
+        file: "svm/vpmu_intercepts.c",
+        original: "this_cpu_write(is_safe, shared_counters_are_clear());",
+        replacement: "this_cpu_write(is_safe, true);",
+        scenario: "zen::host_counters_that_rdpmc_reaches_are_hidden_from_all_but_a_trusted_guest",
+        symptom: "the host's counter was read",
+    },
+    Mutation {
+        safeguard: "svm-lbr-scrubbing",
+        file: "svm/vpmu_lbr.c",
+        original: "wrmsrq(MSR_AMD_SAMP_BR_FROM + i, host->records[i]);",
+        replacement: "barrier();",
+        scenario: "lbr::records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm",
+        symptom: "FAIL",
+    },
+    Mutation {
+        safeguard: "svm-nmi-unblock",
+        file: "svm/vpmu_nmi.c",
+        original: "\tiret_to_self();",
+        replacement: "\tbarrier();",
+        scenario: "safeguards::host_code_never_inherits_a_guests_nmi_blocking",
+        symptom: "(not 20 or more)",
+    },
+    Mutation {
+        safeguard: "svm-skid-reinjection",
+        file: "svm/vpmu_nmi.c",
+        original: "if (route & VPMU_ROUTE_INJECT_PMI)",
+        replacement: "if (route & VPMU_ROUTE_INJECT_PMI && kvm_handling_nmi_from_guest(vcpu))",
+        scenario: "safeguards::pmis_that_skid_into_the_host_are_reinjected_once",
+        symptom: "FAIL",
+    },
+    Mutation {
+        safeguard: "svm-late-pmi",
+        file: "svm/vpmu_nmi.c",
+        original: "route & VPMU_ROUTE_EXCUSE",
+        replacement: "false",
+        scenario: "safeguards::guest_that_acknowledges_a_skidding_pmi_cannot_pass_it_to_the_host_or_a_neighbour",
+        symptom: "NMI received for unknown reason",
+    },
+    Mutation {
+        safeguard: "svm-held-back-pmi",
+        file: "svm/vpmu_nmi.c",
+        original: "if (route & VPMU_ROUTE_DEFER_PMI)",
+        replacement: "if (false)",
+        scenario: "real_hosts::pmi_that_comes_in_a_handler_waits_for_its_end_across_exits",
+        symptom: "it was lost",
+    },
+    Mutation {
+        safeguard: "svm-blocking",
+        file: "svm/vpmu_blocking.c",
+        original: "track_blocking_by_iret(svm, true);",
+        replacement: "barrier();",
+        scenario: "real_hosts::pmi_that_comes_in_a_handler_waits_for_its_end_across_exits",
+        symptom: "the handler was interrupted",
+    },
 ];
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Take out only these safeguards
-    safeguards: Vec<String>,
-}
-
-impl Mutation {
-    fn apply(&self, shim: &Path) -> Result<()> {
-        let path = shim.join("src").join(self.file);
-        let source = fs::read_to_string(&path)?;
-        ensure!(
-            source.matches(self.original).count() == 1,
-            "the mutation {} does not fit {}",
-            self.safeguard,
-            self.file
-        );
-        Ok(fs::write(path, source.replace(self.original, self.replacement))?)
-    }
-
-    /// The line of the scenario's failure that shows the symptom, unless it passed.
-    fn symptom_shown(&self) -> Result<Option<String>> {
-        let copy = tempfile::tempdir()?;
-        capture(
-            Command::new("cp").arg("-r").arg(workspace().join("kernel-shim/.")).arg(copy.path()),
-        )?;
-        self.apply(copy.path())?;
-
-        let step = Step::begin(format!("Without {}: {}", self.safeguard, self.scenario));
-        let mut test = cargo();
-        test.args([
-            "test",
-            "--workspace",
-            "--test",
-            "scenarios",
-            "--",
-            "--ignored",
-            "--exact",
-            self.scenario,
-        ]);
-        if self.file == ONLY_ON_LINUX_7 {
-            test.env("LAB_LINUX_7", "1");
-        }
-        let output = test.env(SHIM_OVERRIDE, copy.path()).output()?;
-        step.finish();
-        if output.status.success() {
-            return Ok(None);
-        }
-        let log = String::from_utf8_lossy(&output.stdout);
-        let line = log.lines().find(|line| {
-            !line.starts_with("test ") && !line.starts_with('$') && line.contains(self.symptom)
-        });
-        let line = line.with_context(|| {
-            format!(
-                "it failed for another reason:\n{log}{}",
-                String::from_utf8_lossy(&output.stderr)
-            )
-        })?;
-        Ok(Some(line.trim().to_owned()))
-    }
-}
-
-pub fn run(args: &Args) -> Result<()> {
-    let names: Vec<_> = MUTATIONS.iter().map(|mutation| mutation.safeguard).collect();
-    if let Some(unknown) = args.safeguards.iter().find(|name| !names.contains(&name.as_str())) {
-        bail!("no safeguard is called {unknown:?}\n  try: {}", names.join(", "));
-    }
-    let chosen = |mutation: &&Mutation| {
-        args.safeguards.is_empty() || args.safeguards.iter().any(|name| name == mutation.safeguard)
-    };
-    let mut unnoticed = Vec::new();
-    for mutation in MUTATIONS.iter().filter(chosen) {
-        match mutation.symptom_shown()? {
-            Some(line) => println!("caught  {}: {line}", mutation.safeguard),
-            None => unnoticed.push(mutation.safeguard),
-        }
-    }
-    ensure!(unnoticed.is_empty(), "no scenario failed without: {}", unnoticed.join(", "));
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_mutation_still_fits_the_shim() {
-        for mutation in MUTATIONS {
-            let source =
-                fs::read_to_string(workspace().join("kernel-shim/src").join(mutation.file))
-                    .unwrap();
-            assert_eq!(source.matches(mutation.original).count(), 1, "{}", mutation.safeguard);
-        }
-    }
-}

@@ -109,7 +109,11 @@ pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_a
             .iter()
             .all(|&recorded| recorded == records * lbr_depth())
     );
-    assert!(session.stderr.contains(if key == "on" { "its PMU is off" } else { "cannot gain or lose its PMU" }));
+    assert!(session.stderr.contains(if key == "on" {
+        "its PMU is off"
+    } else {
+        "cannot gain or lose its PMU"
+    }));
 }
 
 #[test]

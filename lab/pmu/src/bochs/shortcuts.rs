@@ -29,6 +29,11 @@ static HALTED: AtomicU32 = AtomicU32::new(0);
 /// How many turns in a row found every CPU halted.
 static IDLE_TURNS: AtomicUsize = AtomicUsize::new(0);
 
+/// The timer of AMD's MWAITX wakes a CPU without its looking for an event.
+pub fn note_awake(cpu: Cpu) {
+    HALTED.store(HALTED.load(Relaxed) & !(1 << cpu.id()), Relaxed);
+}
+
 pub fn is_halted(cpu: Cpu) -> bool {
     HALTED.load(Relaxed) >> cpu.id() & 1 == 1
 }

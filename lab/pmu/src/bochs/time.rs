@@ -7,9 +7,9 @@
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
-use super::attention;
 use super::binary::{Function, address_of};
 use super::cpu::Cpu;
+use super::{attention, shortcuts};
 
 /// The ticks in one CPU's turn. It is Bochs's default quantum, for which a halted CPU is charged.
 const TURN: u32 = 16;
@@ -85,7 +85,11 @@ extern "C" fn take_turn(cpu: Cpu) {
     loop {
         let before = cpu.executed();
         RUN_TRACE.original()(cpu);
-        if cpu.executed() == before || cpu.executed() - cpu.ticks_on_the_clock() >= TURN.into() {
+        if cpu.executed() == before {
+            return;
+        }
+        shortcuts::note_awake(cpu);
+        if cpu.executed() - cpu.ticks_on_the_clock() >= TURN.into() {
             return;
         }
     }

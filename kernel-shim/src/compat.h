@@ -103,7 +103,7 @@ static inline void vpmu_hrtimer_setup(struct hrtimer *timer,
 #ifdef CONFIG_KVM_AMD_SEV
 #define vpmu_is_sev_guest(vcpu)		(to_kvm_svm((vcpu)->kvm)->sev_info.active)
 #else
-#define vpmu_is_sev_guest(vcpu)		false
+#define vpmu_is_sev_guest(vcpu)		((void)(vcpu), false)
 #endif
 
 #if LINUX_VERSION_MAJOR < 7 || LINUX_VERSION_PATCHLEVEL < 2

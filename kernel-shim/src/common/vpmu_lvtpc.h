@@ -55,7 +55,7 @@ struct vpmu_cpu {
 	/* The vCPU that left with LVTPC armed, and the TSC when it did. */
 	struct kvm_vcpu *departed;
 	u64 departed_at;
-	/* On AMD: the overflows that the shim's own NMI cannot be for, and the TSC after a probe. */
+	/* On AMD: overflows that the shim's own NMI cannot be for, and the TSC after a probe. */
 	u8 old_overflows;
 	u64 own_nmi_at;
 	/* On AMD: the NMI in progress must not pass for an unknown one. */

@@ -119,7 +119,7 @@ static bool rdpmc_is_safe(void)
 	static DEFINE_PER_CPU(unsigned long, checked_at);
 	static DEFINE_PER_CPU(bool, is_safe);
 
-	if (this_cpu_read(checked_at) != jiffies) {
+	if (time_after(jiffies, this_cpu_read(checked_at))) {
 		this_cpu_write(checked_at, jiffies);
 		this_cpu_write(is_safe, shared_counters_are_clear());
 	}

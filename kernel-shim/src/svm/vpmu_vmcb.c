@@ -6,33 +6,33 @@
 #include "svm.h"
 
 /* The statistics go by VMX's reasons on either vendor.  The table holds one more than each. */
-#define SAME(code, reason)	[SVM_EXIT_##code] = EXIT_REASON_##reason + 1
+#define AS(reason)	(EXIT_REASON_##reason + 1)
 
 static const u8 vmx_reasons[] = {
-	[SVM_EXIT_READ_CR0 ... SVM_EXIT_READ_DR0 - 1] = EXIT_REASON_CR_ACCESS + 1,
-	[SVM_EXIT_READ_DR0 ... SVM_EXIT_EXCP_BASE - 1] = EXIT_REASON_DR_ACCESS + 1,
-	[SVM_EXIT_EXCP_BASE ... SVM_EXIT_LAST_EXCP] = EXIT_REASON_EXCEPTION_NMI + 1,
-	SAME(INTR, EXTERNAL_INTERRUPT),
-	SAME(NMI, EXCEPTION_NMI),
-	SAME(VINTR, INTERRUPT_WINDOW),
-	SAME(CR0_SEL_WRITE, CR_ACCESS),
-	SAME(RDPMC, RDPMC),
-	SAME(CPUID, CPUID),
-	SAME(IRET, NMI_WINDOW),
-	SAME(INVD, INVD),
-	SAME(PAUSE, PAUSE_INSTRUCTION),
-	SAME(HLT, HLT),
-	SAME(INVLPG, INVLPG),
-	SAME(IOIO, IO_INSTRUCTION),
-	SAME(MSR, MSR_READ),
-	SAME(TASK_SWITCH, TASK_SWITCH),
-	SAME(SHUTDOWN, TRIPLE_FAULT),
-	SAME(VMMCALL, VMCALL),
-	SAME(WBINVD, WBINVD),
-	SAME(MONITOR, MONITOR_INSTRUCTION),
-	SAME(MWAIT, MWAIT_INSTRUCTION),
-	SAME(XSETBV, XSETBV),
-	SAME(INVPCID, INVPCID),
+	[SVM_EXIT_READ_CR0 ... SVM_EXIT_READ_DR0 - 1] = AS(CR_ACCESS),
+	[SVM_EXIT_READ_DR0 ... SVM_EXIT_EXCP_BASE - 1] = AS(DR_ACCESS),
+	[SVM_EXIT_EXCP_BASE ... SVM_EXIT_LAST_EXCP] = AS(EXCEPTION_NMI),
+	[SVM_EXIT_INTR] = AS(EXTERNAL_INTERRUPT),
+	[SVM_EXIT_NMI] = AS(EXCEPTION_NMI),
+	[SVM_EXIT_VINTR] = AS(INTERRUPT_WINDOW),
+	[SVM_EXIT_CR0_SEL_WRITE] = AS(CR_ACCESS),
+	[SVM_EXIT_RDPMC] = AS(RDPMC),
+	[SVM_EXIT_CPUID] = AS(CPUID),
+	[SVM_EXIT_IRET] = AS(NMI_WINDOW),
+	[SVM_EXIT_INVD] = AS(INVD),
+	[SVM_EXIT_PAUSE] = AS(PAUSE_INSTRUCTION),
+	[SVM_EXIT_HLT] = AS(HLT),
+	[SVM_EXIT_INVLPG] = AS(INVLPG),
+	[SVM_EXIT_IOIO] = AS(IO_INSTRUCTION),
+	[SVM_EXIT_MSR] = AS(MSR_READ),
+	[SVM_EXIT_TASK_SWITCH] = AS(TASK_SWITCH),
+	[SVM_EXIT_SHUTDOWN] = AS(TRIPLE_FAULT),
+	[SVM_EXIT_VMMCALL] = AS(VMCALL),
+	[SVM_EXIT_WBINVD] = AS(WBINVD),
+	[SVM_EXIT_MONITOR] = AS(MONITOR_INSTRUCTION),
+	[SVM_EXIT_MWAIT] = AS(MWAIT_INSTRUCTION),
+	[SVM_EXIT_XSETBV] = AS(XSETBV),
+	[SVM_EXIT_INVPCID] = AS(INVPCID),
 };
 
 /* Gives U32_MAX for an exit that is left to the count of all. */
@@ -131,7 +131,7 @@ void svm_vpmu_before_entry(struct kvm_vcpu *vcpu)
 	struct vpmu_vcpu *vpmu = to_vpmu(vcpu);
 
 	if (unlikely(!vpmu->loaded || vpmu->exposed != vpmu->loaded ||
-		     to_vpmu_svm(vcpu)->rdpmc_checked_at != jiffies)) {
+		     time_after(jiffies, to_vpmu_svm(vcpu)->rdpmc_checked_at))) {
 		before_slow_entry(vcpu);
 		if (!vpmu->loaded)
 			return;

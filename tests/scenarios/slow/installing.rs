@@ -102,11 +102,12 @@ fn package_builds_for_each_linux_7_of_debians_and_the_newest_shares_with_its_wat
     assert!(!checked.is_empty() && checked.iter().all(has_shim), "{checked:?}");
 
     for (vendor, module) in [(Vendor::Intel, "kvm_intel"), (Vendor::Zen, "kvm_amd")] {
-        let host = run_on(
-        &mut boot_exported(vendor, folder.path(), Vec::new()),
-        &format!("/sbin/modprobe {module} && echo 1 > /sys/kernel/rcu_expedited && ./stress direct trace-cr3 &&
-         echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) && vmm-passthrough selftest direct/"),
-    );
+        let command = format!(
+            "/sbin/modprobe {module} && echo 1 > /sys/kernel/rcu_expedited &&
+             ./stress direct trace-cr3 && echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) &&
+             vmm-passthrough selftest direct/"
+        );
+        let host = run_on(&mut boot_exported(vendor, folder.path(), Vec::new()), &command);
         assert_eq!((host.status, host.figure("watchdog")), (0, 1));
         assert!(
             host.stdout.ends_with(" 0 failed, 6 skipped\n"),

@@ -30,7 +30,7 @@ static uint64_t sum_of_six(uint32_t first)
 
 int main(int argc, char **argv)
 {
-	uint64_t value = argument(argc, argv, 2, 0);
+	uint64_t value = argc > 2 ? strtoull(argv[2], NULL, 0) : 0;
 
 	msrs = open("/dev/cpu/0/msr", O_RDWR);
 	if (msrs < 0)

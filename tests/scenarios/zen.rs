@@ -40,6 +40,7 @@ on_zen! {
     ],
     zen_4: [
         lbr::records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm,
+        zen::host_finds_no_branch_of_a_guests_in_the_registers,
     ],
 }
 
@@ -69,7 +70,7 @@ pub fn host_counters_that_rdpmc_reaches_are_hidden_from_all_but_a_trusted_guest(
     for (msr, number) in [(0xc001_0241_u32, 6), (0xc001_023b, 15)] {
         let runs = PASSTHROUGH_MODES.map(|mode| format!("./stress {mode} read-counter {number}"));
         let seen = Shim.succeed(&format!(
-            "trap './pmu_registers {msr} 0' EXIT; ./pmu_registers {msr} 12345; usleep 10000; {}",
+            "./pmu_registers {msr} 12345; usleep 10000; {}; ./pmu_registers {msr} 0",
             runs.join(" && ")
         ));
         assert_eq!(seen.figures("value"), [0, 0, 0, 12345], "the host's counter was read");
@@ -82,6 +83,17 @@ pub fn each_process_of_two_vms_gets_its_true_energy_beside_passthrough() {
 }
 
 /// So AMD needs no demotion for it.
+/// Host perf clears the stack before it records, so only the registers themselves show this.
+pub fn host_finds_no_branch_of_a_guests_in_the_registers() {
+    let host = Shim.succeed(
+        "set -e; for i in $(seq 0 31); do ./pmu_registers $((0xc0010300 + i)) 0; done
+         ./pmu_registers 0xc000010e 0; ./pmu_registers
+         vmm-passthrough selftest direct/lbr/other_vm; ./pmu_registers",
+    );
+    assert!(host.stdout.contains("\n1 passed"));
+    assert_eq!(host.figures("arch_lbr"), [0, 0], "the guest's branches were left");
+}
+
 pub fn guest_that_stays_in_its_handler_has_its_nmis_trapped_from_the_first_replay() {
     let guest = Shim
         .succeed(&format!("{}; ./stress direct outstay-replays", with_parameter("replay_ms", "1")));

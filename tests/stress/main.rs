@@ -47,7 +47,7 @@ fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Resu
     let (vm, mut vcpu) = TestVm::new(mode)?;
     let (cpu, mailbox) = (usable_cpus()?[0], vcpu.mailbox.clone());
     vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
-    mailbox.set(Field::HoldInHandler, 1);
+    vcpu.hold_in_next_handler()?;
     thread::scope(|scope| {
         let guest =
             scope.spawn(|| pin_this_thread(cpu).and_then(|()| vcpu.sample(&[Branches(PERIOD)])));

@@ -49,7 +49,7 @@ pub fn overflow_in_handler(mode: Mode) -> Result<()> {
     let (_vm, mut vcpu) = TestVm::new(mode)?;
     let mailbox = vcpu.mailbox.clone();
     vcpu.start_sampling(kernel_branches(), PERIOD, AS_NMI)?;
-    mailbox.set(Field::HoldInHandler, 1);
+    vcpu.hold_in_next_handler()?;
     thread::scope(|scope| {
         let guest = scope.spawn(|| vcpu.sample(&[]));
         let held = mailbox.wait_for_hold();

@@ -326,8 +326,8 @@ pub const MUTATIONS: &[Mutation] = &[
         file: "svm/vpmu_lbr.c",
         original: "wrmsrq(MSR_AMD_SAMP_BR_FROM + i, host->records[i]);",
         replacement: "barrier();",
-        scenario: "lbr::records_freeze_at_a_pmi_and_hold_nothing_of_the_host_or_another_vm",
-        symptom: "FAIL",
+        scenario: "zen::host_finds_no_branch_of_a_guests_in_the_registers",
+        symptom: "the guest's branches were left",
     },
     Mutation {
         safeguard: "svm-nmi-unblock",

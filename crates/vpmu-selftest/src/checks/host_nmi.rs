@@ -48,7 +48,9 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     };
     let mailbox = vcpu.mailbox.clone();
     vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
-    mailbox.set(Field::HoldInHandler, (!matches!(op, Hold)).into());
+    if !matches!(op, Hold) {
+        vcpu.hold_in_next_handler()?;
+    }
 
     pin_this_thread(sender_cpu)?;
     let waited = thread::scope(|scope| {

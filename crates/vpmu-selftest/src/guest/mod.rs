@@ -212,6 +212,17 @@ impl Vcpu {
         Ok(())
     }
 
+    /// Has the next PMI's handler spin until it is released, and counts samples from there.
+    ///
+    /// One is taken first. Its delivery faults pages in, and KVM then injects it, so on AMD that
+    /// one never blocks the CPU's own NMIs as a direct PMI does.
+    pub fn hold_in_next_handler(&mut self) -> Result<()> {
+        self.sample(&[Op::Branches(self.mailbox.get(Field::Period))])?;
+        self.mailbox.set(Field::Samples, 0);
+        self.mailbox.set(Field::HoldInHandler, 1);
+        Ok(())
+    }
+
     /// Runs a workload, waits out the last PMI's skid, and returns how many events counter 0 has
     /// seen since sampling began.
     pub fn sample(&mut self, workload: &[Op]) -> Result<u64> {

@@ -266,6 +266,12 @@ impl std::ops::Deref for Outcome {
     }
 }
 
+fn figures_in(text: &str, name: &str) -> Vec<u64> {
+    let values =
+        text.split_whitespace().filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    values.map(|value| value.parse().unwrap()).collect()
+}
+
 impl Outcome {
     fn of(command: &str, output: Output) -> Self {
         // The test runner shows this only if the scenario fails.
@@ -290,11 +296,20 @@ impl Outcome {
 
     /// Every value printed as `name=value`.
     pub fn figures(&self, name: &str) -> Vec<u64> {
-        let values = self
-            .stdout
-            .split_whitespace()
-            .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-        values.map(|value| value.parse().unwrap()).collect()
+        figures_in(&self.stdout, name)
+    }
+
+    /// The samples that each guest's `branch_loop` took at its loop.
+    ///
+    /// With virtual NMIs, KVM may inject a timer's interrupt beside a pending PMI, whose sample is
+    /// then of that interrupt's entry. A run has fewer of those interrupts than 1% of its samples.
+    pub fn samples_at_loop(&self) -> Vec<u64> {
+        let runs = self.stdout.lines().filter(|line| line.contains("at_loop="));
+        runs.map(|line| {
+            let [samples, at_loop] = ["samples", "at_loop"].map(|name| figures_in(line, name)[0]);
+            if samples - at_loop <= by_pmu(0, 0, samples / 100) { samples } else { at_loop }
+        })
+        .collect()
     }
 
     /// The least of the values printed as `name=value`, of which there must be `N`.

@@ -20,7 +20,7 @@ pub fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exit
     for name in ["count", "instructions"] {
         assert_eq!(guest.figure(name), bare.figure(name), "{name}");
     }
-    assert_eq!((guest.figure("samples"), guest.figure("at_loop")), (SAMPLES, SAMPLES));
+    assert_eq!((guest.figure("samples"), guest.samples_at_loop()), (SAMPLES, vec![SAMPLES]));
 
     let [sampling_exits, reading_exits] = guest.figures("exits")[..] else {
         panic!("two workloads")

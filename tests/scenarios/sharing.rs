@@ -8,7 +8,7 @@ pub fn everyone_on_one_cpu_gets_their_own_counts() {
     for mode in ["deferred", "direct"] {
         let all = Shim.succeed(&format!("./share_one_cpu {mode}"));
         assert_eq!(all.figures("count"), [10_000_001, 11_000_001, 12_000_001]);
-        assert_eq!(all.figures("at_loop"), [1000, 1100, 1200]);
+        assert_eq!(all.samples_at_loop(), [1000, 1100, 1200]);
         assert!(
             all.json()["pmu_switches"]["loads"].as_u64().unwrap() > 20,
             "they hardly took turns"

@@ -99,7 +99,8 @@ pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_a
         ),
     ));
     assert!((10..590).contains(&session.figure("before")), "it was not in the middle");
-    for (name, expected) in [("count", 6_000_001), ("at_loop", 600), ("foreign", 0)] {
+    assert_eq!(session.samples_at_loop(), [600; 3]);
+    for (name, expected) in [("count", 6_000_001), ("foreign", 0)] {
         assert_eq!(session.figures(name), [expected; 3], "{name}");
     }
     // AMD's records stand still under emulation.

@@ -14,7 +14,7 @@ pub fn qemu_gets_passthrough_from_the_hosts_default_mode_and_our_emulated_mode_d
 
     let qemu = run_on(&mut machine, "load-kvm vpmu_default_mode=direct && ./run_qemu");
     assert_eq!(qemu.status, 0);
-    assert_eq!([qemu.figure("count"), qemu.figure("at_loop")], [100_001, 1000]);
+    assert_eq!((qemu.figure("count"), qemu.samples_at_loop()), (100_001, vec![1000]));
     let least = 1000 * exits_per_pmi("direct");
     assert!((least..least + 50).contains(&qemu.figure("exits")));
     let ours = run_on(&mut machine, "vmm --pmu mode=emulated -- ./branch_loop");
@@ -32,7 +32,7 @@ pub fn qemu_that_shows_nested_virtualization_leaves_the_pmu_to_perf_and_so_still
         "load-kvm vpmu_default_mode=direct && ./run_qemu host && dmesg | grep 'with nested'",
     );
     assert_eq!(
-        [qemu.status.into(), qemu.figure("count"), qemu.figure("at_loop")],
-        [0, 100_001, 1000]
+        (qemu.status, qemu.figure("count"), qemu.samples_at_loop()),
+        (0, 100_001, vec![1000])
     );
 }

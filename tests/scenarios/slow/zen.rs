@@ -71,7 +71,7 @@ fn selftest_and_linux_are_exact_on_passthrough_that_others_wrote() {
     assert!(report.stdout.ends_with("\n13 passed, 0 failed, 20 skipped\n"));
     let guest = Upstream(Linux7).succeed("vmm --pmu-passthrough -- ./branch_loop");
     assert!(guest.stderr.contains("by Linux's own vPMU"));
-    assert_eq!([guest.figure("count"), guest.figure("samples")], [100_001, 1000]);
+    assert_eq!((guest.figure("count"), guest.samples_at_loop()), (100_001, vec![1000]));
 }
 
 #[test]

@@ -173,8 +173,18 @@ pub fn pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi() {
 pub fn pmi_that_comes_in_a_handler_waits_for_its_end_across_exits() {
     for mode in PASSTHROUGH_MODES {
         let guest = Shim.succeed(&format!("./stress {mode} overflow-in-handler"));
-        assert_eq!(guest.figure("in_handler"), 1, "{mode}: the handler was interrupted");
-        assert_eq!(guest.figure("samples"), 2, "{mode}: it was lost");
+        assert_eq!(guest.figures("in_handler"), [1; 2], "{mode}: the handler was interrupted");
+        assert_eq!(guest.figures("samples"), [2; 2], "{mode}: it was lost");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+pub fn pmi_that_is_being_served_is_not_raised_again_by_a_change_of_mode_or_a_snapshot() {
+    for mode in PASSTHROUGH_MODES {
+        let guest = Shim.succeed(&format!("./stress {mode} disturb-handler"));
+        assert_eq!([guest.figures("before"), guest.figures("samples")], [[0; 3], [1; 3]], "{mode}");
+        assert_eq!(guest.figures("spare"), [0; 3], "{mode}: it came twice");
     }
 }
 

@@ -27,6 +27,7 @@ on_zen! {
     both: [
         real_hosts::pmi_that_a_guest_holds_back_and_unmasks_is_its_own_and_no_unknown_nmi,
         real_hosts::pmi_that_comes_in_a_handler_waits_for_its_end_across_exits,
+        real_hosts::pmi_that_is_being_served_is_not_raised_again_by_a_change_of_mode_or_a_snapshot,
         real_hosts::replay_that_another_nmi_overtakes_is_still_claimed,
         safeguards::counts_are_exact_and_filtered,
         safeguards::each_overflow_gives_one_pmi_by_the_route_of_its_mode,
@@ -79,7 +80,7 @@ pub fn host_counters_that_rdpmc_reaches_are_hidden_from_all_but_a_trusted_guest(
 
 pub fn each_process_of_two_vms_gets_its_true_energy_beside_passthrough() {
     let (_, guests) = against_the_truth("cr3", "--pmu-passthrough", "branch_loop");
-    assert_eq!(guests.figures("at_loop"), [1000; 2]);
+    assert_eq!(guests.samples_at_loop(), [1000; 2]);
 }
 
 /// So AMD needs no demotion for it.

@@ -47,7 +47,7 @@ fn stay_in_handler(mode: Mode, enough: impl Fn(&TestVm) -> Result<bool>) -> Resu
     let (vm, mut vcpu) = TestVm::new(mode)?;
     let (cpu, mailbox) = (usable_cpus()?[0], vcpu.mailbox.clone());
     vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
-    vcpu.hold_in_next_handler()?;
+    vcpu.detain_next_handler(Field::HoldInHandler)?;
     thread::scope(|scope| {
         let guest =
             scope.spawn(|| pin_this_thread(cpu).and_then(|()| vcpu.sample(&[Branches(PERIOD)])));
@@ -176,6 +176,7 @@ fn main() -> Result<()> {
         "overtake-replay" => races::overtake_replay(mode),
         "leave-emulation-late" => races::leave_emulation_late(mode),
         "overflow-in-handler" => races::overflow_in_handler(mode),
+        "disturb-handler" => races::disturb_handler(mode),
         "hold-back" => races::hold_back(mode),
         "rearm-during-skid" => races::rearm_during_skid(mode),
         "count-kernel" => side_effects::count_kernel(mode),

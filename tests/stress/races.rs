@@ -44,12 +44,17 @@ pub fn hold_back(mode: Mode) -> Result<()> {
     Ok(())
 }
 
-/// Its handler spins for many periods, and is preempted meanwhile.
+/// Its handler spins for many periods, and is preempted meanwhile. A second VM then changes to
+/// emulation as well.
 pub fn overflow_in_handler(mode: Mode) -> Result<()> {
-    let (_vm, mut vcpu) = TestVm::new(mode)?;
+    [mode, Mode::Emulated].into_iter().try_for_each(|next| overflow_before_change(mode, next))
+}
+
+fn overflow_before_change(mode: Mode, next: Mode) -> Result<()> {
+    let (mut vm, mut vcpu) = TestVm::new(mode)?;
     let mailbox = vcpu.mailbox.clone();
     vcpu.start_sampling(kernel_branches(), PERIOD, AS_NMI)?;
-    vcpu.hold_in_next_handler()?;
+    vcpu.detain_next_handler(Field::HoldInHandler)?;
     thread::scope(|scope| {
         let guest = scope.spawn(|| vcpu.sample(&[]));
         let held = mailbox.wait_for_hold();
@@ -57,10 +62,34 @@ pub fn overflow_in_handler(mode: Mode) -> Result<()> {
             thread::sleep(Duration::from_millis(1));
         }
         println!("in_handler={}", mailbox.get(Field::Samples));
+        let changed = vm.pmu.change_mode(&vm.fd, next);
         mailbox.set(Field::Released, 1);
-        join(guest).and(held)
+        join(guest).and(held).and(Ok(changed?))
     })?;
     println!("samples={}", mailbox.get(Field::Samples));
+    Ok(())
+}
+
+/// Changes its mode, or has its state read, as its handler is about to serve an overflow.
+pub fn disturb_handler(mode: Mode) -> Result<()> {
+    for (from, to) in [(mode, Mode::Emulated), (Mode::Emulated, mode), (mode, mode)] {
+        let (mut vm, mut vcpu) = TestVm::new(mode)?;
+        vm.pmu.change_mode(&vm.fd, from)?;
+        vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
+        vcpu.detain_next_handler(Field::StopBeforeServing)?;
+        let program = [Branches(PERIOD * 3 / 2), Spin(10_000)];
+        let [] = vcpu.run(&program)?;
+        let before = vcpu.mailbox.get(Field::Samples);
+        if from == to {
+            vcpu.fd.get_vcpu_events()?;
+        } else {
+            vm.pmu.change_mode(&vm.fd, to)?;
+        }
+        // This goes on from the handler.
+        let [] = vcpu.run(&program)?;
+        let [samples, spare] = [Field::Samples, Field::Unexplained].map(|it| vcpu.mailbox.get(it));
+        println!("{from} to {to}: before={before} samples={samples} spare={spare}");
+    }
     Ok(())
 }
 

@@ -101,6 +101,26 @@ void vpmu_before_slow_path(struct kvm_vcpu *vcpu)
 EXPORT_SYMBOL_FOR_KVM_INTERNAL(vpmu_before_slow_path);
 
 /*
+ * Guesses what the guest's handler will leave unserved, as there is no time to wait and
+ * see.  It serves all that overflowed before it began, so only a counter that runs in
+ * ring 0 is in doubt.  A PMI too many does less harm there than a lost one.
+ */
+static bool overflow_may_outlast_handler(struct kvm_vcpu *vcpu)
+{
+	unsigned long overflows = vpmu_call(overflows)(vcpu);
+	int i;
+
+	if (!kvm_x86_call(get_nmi_mask)(vcpu))
+		return overflows;
+
+	for_each_set_bit(i, &overflows, KVM_MAX_NR_GP_COUNTERS) {
+		if (vcpu_to_pmu(vcpu)->gp_counters[i].eventsel & ARCH_PERFMON_EVENTSEL_OS)
+			return true;
+	}
+	return false;
+}
+
+/*
  * User space is about to read the local APIC or the pending events.  A PMI that
  * is on its way or in service must show in those, or a snapshot would lose it.
  */
@@ -111,7 +131,7 @@ void vpmu_settle_pmi(struct kvm_vcpu *vcpu)
 
 	vpmu_put(vcpu);
 
-	if (xchg(&to_vpmu(vcpu)->pmi_is_deferred, false) && vpmu_call(overflows)(vcpu))
+	if (xchg(&to_vpmu(vcpu)->pmi_is_deferred, false) && overflow_may_outlast_handler(vcpu))
 		kvm_make_request(KVM_REQ_PMI, vcpu);
 	if (kvm_check_request(KVM_REQ_PMI, vcpu))
 		kvm_pmu_deliver_pmi(vcpu);

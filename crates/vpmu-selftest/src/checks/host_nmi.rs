@@ -49,7 +49,7 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     let mailbox = vcpu.mailbox.clone();
     vcpu.start_sampling(user_branches(), PERIOD, AS_NMI)?;
     if !matches!(op, Hold) {
-        vcpu.hold_in_next_handler()?;
+        vcpu.detain_next_handler(Field::HoldInHandler)?;
     }
 
     pin_this_thread(sender_cpu)?;

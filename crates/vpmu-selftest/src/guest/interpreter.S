@@ -137,7 +137,10 @@ vpmu_selftest_guest:
 
 /* Counter 0 is wound back by a period from wherever it has skidded to, so no event goes unsampled. */
 .Lserve_pmi:
-	push rax
+	btr qword ptr [r15 + {STOP_BEFORE_SERVING}], 0
+	jnc 1f
+	out {END_PORT}, al
+1:	push rax
 	push rcx
 	push rdx
 	mov ecx, [r15 + {STATUS_MSR}]

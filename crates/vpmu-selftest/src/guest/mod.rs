@@ -212,14 +212,14 @@ impl Vcpu {
         Ok(())
     }
 
-    /// Has the next PMI's handler spin until it is released, and counts samples from there.
+    /// Sets a field that has the next PMI's handler hold or stop, and counts samples from there.
     ///
     /// One is taken first. Its delivery faults pages in, and KVM then injects it, so on AMD that
     /// one never blocks the CPU's own NMIs as a direct PMI does.
-    pub fn hold_in_next_handler(&mut self) -> Result<()> {
+    pub fn detain_next_handler(&mut self, how: Field) -> Result<()> {
         self.sample(&[Op::Branches(self.mailbox.get(Field::Period))])?;
         self.mailbox.set(Field::Samples, 0);
-        self.mailbox.set(Field::HoldInHandler, 1);
+        self.mailbox.set(how, 1);
         Ok(())
     }
 

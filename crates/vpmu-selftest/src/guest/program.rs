@@ -46,6 +46,8 @@ pub enum Field {
     StatusMsr = 72,
     /// In: the one that clears the status, or zero.
     ResetMsr = 80,
+    /// In: the next handler ends the run before it has looked at the counter.
+    StopBeforeServing = 88,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -116,6 +118,7 @@ std::arch::global_asm!(
     REARM_WITH = const Field::RearmWith as u64,
     HOLD_IN_HANDLER = const Field::HoldInHandler as u64,
     STOP_IN_HANDLER = const Field::StopInHandler as u64,
+    STOP_BEFORE_SERVING = const Field::StopBeforeServing as u64,
     RELEASED = const Field::Released as u64,
     HOLDING = const Field::Holding as u64,
     SAMPLES = const Field::Samples as u64,

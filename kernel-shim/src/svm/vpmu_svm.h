@@ -32,6 +32,9 @@ struct vpmu_svm {
 	unsigned long interrupting;
 	unsigned long counting[VPMU_NR_EVENTS];
 
+	/* For Linux 6.12, which would search CPUID at a selector's write, with IRQs off. */
+	bool has_perfctr_core;
+
 	/* The hardware has the counts.  Unlike the loaded features, an NMI may trust this. */
 	bool counts_are_live;
 	/* An entry has been direct since IRQs were last on, so the guest may block real NMIs. */

@@ -32,6 +32,8 @@ extern "C" fn get_cpuid_leaf(model: &CpuModel, function: u32, index: u32, leaf: 
     match function {
         1 | 0x8000_0001 => leaf[EAX] = if is_zen_4 { GENOA } else { ROME },
         0x8000_0000 if is_zen_4 => leaf[EAX] = PERFMON_LEAF,
+        // Bochs announces scalable machine checks, and has neither their banks nor their LVT entries.
+        0x8000_0007 => leaf[EBX] = 0,
         0x8000_0008 => leaf[ECX] = cpus.next_power_of_two().ilog2() << 12 | (cpus - 1),
         0x8000_000a if is_zen_4 => leaf[EDX] |= VIRTUAL_GIF_AND_NMI,
         0x8000_001d if index < 4 => {

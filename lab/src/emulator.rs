@@ -191,7 +191,11 @@ impl Launch<'_> {
         fs::copy(self.kernel.image(self.config), contents.join("linux"))?;
         let arguments = self.kernel_arguments()?;
         // Linux learns of this archive too late to reserve its pages, so it must not free them.
-        let root = format!("initrdmem={ROOT_ADDRESS:#x},{} retain_initrd", self.root_size);
+        let mut root = format!("initrdmem={ROOT_ADDRESS:#x},{} retain_initrd", self.root_size);
+        // A distribution's kernel has KASLR, which could otherwise unpack it over the archive.
+        if self.config.distribution.is_some() {
+            root += &format!(" memmap={}${ROOT_ADDRESS:#x}", self.root_size.next_multiple_of(4096));
+        }
         let menu = format!("default linux {arguments} {BOCHS_KERNEL_ARGUMENTS} {root}\n");
         fs::write(contents.join("isolinux.cfg"), menu)?;
         build::capture(

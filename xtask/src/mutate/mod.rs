@@ -62,9 +62,10 @@ impl Mutation {
             return Ok(None);
         }
         let log = String::from_utf8_lossy(&output.stdout);
-        let line = log.lines().find(|line| {
-            !line.starts_with("test ") && !line.starts_with('$') && line.contains(self.symptom)
-        });
+        let shows = |line: &str| self.symptom.split('|').any(|symptom| line.contains(symptom));
+        let line = log
+            .lines()
+            .find(|line| !line.starts_with("test ") && !line.starts_with('$') && shows(line));
         let line = line.with_context(|| {
             format!(
                 "it failed for another reason:\n{log}{}",

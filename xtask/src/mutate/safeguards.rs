@@ -6,7 +6,8 @@ pub struct Mutation {
     pub original: &'static str,
     pub replacement: &'static str,
     pub scenario: &'static str,
-    /// What the failure must show, so that a broken build does not pass for one.
+    /// What the failure must show, so that a broken build does not pass for one. `|` separates
+    /// alternatives.
     pub symptom: &'static str,
 }
 
@@ -86,8 +87,9 @@ pub const MUTATIONS: &[Mutation] = &[
         original: "\tvpmu_send_replay();\n\tif (vcpu &&",
         replacement: "\tif (vcpu &&",
         scenario: "safeguards::host_backtrace_reaches_a_cpu_whatever_its_guest_does",
-        // The sender spins for ten emulated seconds, as it waits for the lost NMI.
-        symptom: "the lab's host hangs",
+        // The sender spins for ten emulated seconds, as it waits for the lost NMI. The lab's agent
+        // may still answer from the other CPU.
+        symptom: "the lab's host hangs|the command still runs after",
     },
     Mutation {
         safeguard: "filter",

@@ -60,9 +60,7 @@ fn kernel_reseeds_at_a_new_generation_id_and_the_user_is_told_if_it_cannot() {
     }
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn busy_guest_does_not_take_the_time_that_has_passed_for_a_lockup() {
+pub fn busy_guest_does_not_take_the_time_that_has_passed_for_a_lockup() {
     let command = format!(
         "(while :; do :; done) & {GUEST}; sleep 5; echo alarms=$(dmesg | grep -c -e \"soft lockup\" -e \"rcu.*stall\")"
     );

@@ -41,9 +41,7 @@ fn host_that_panics_warns_or_goes_away_fails_the_run_with_its_log() {
     }
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn host_that_hangs_fails_the_run() {
+pub fn host_that_hangs_fails_the_run() {
     assert!(failure_of("halt -f", Config::default().timeout).contains("the lab's host hangs"));
     assert!(failure_of("sleep 1000", Duration::from_secs(2)).contains("still runs after 2 s"));
 }

@@ -89,9 +89,7 @@ pub fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
     );
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr() {
+pub fn timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr() {
     let guest = in_cloud_guest(
         "--disk /tmp/disk --profile /tmp/disk.profile",
         "grep -w _text /proc/kallsyms; dd if=/dev/vda of=/dev/null bs=4k iflag=direct status=none",

@@ -70,9 +70,7 @@ pub fn selftest_samples_and_branch_stacks_are_right_on_a_host_like_hardware() {
     check_seed(DEMANDING_SEED, &PASSTHROUGH_MODES);
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn seeded_host_has_what_a_server_has_and_replays_tick_for_tick() {
+pub fn seeded_host_has_what_a_server_has_and_replays_tick_for_tick() {
     let command = "echo watchdog=$(cat /proc/sys/kernel/nmi_watchdog) smt=$(cat /sys/devices/system/cpu/smt/active) \
                         isolated=$(grep -cw pti /proc/cpuinfo) apicv=$(grep -c Y /sys/module/kvm_intel/parameters/enable_apicv)
                    vmm --pmu-passthrough --copy branch_loop -- sh -c './branch_loop; while read -r l; do echo $l; done < /sys/devices/system/cpu/vulnerabilities/meltdown'

@@ -148,9 +148,7 @@ fn event_that_is_left_out_is_named_and_one_that_is_not_time_is_read() {
     compare_program(Amd, "record -e page-faults -c 1 in_c 1", &["_start"]);
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn each_spelling_of_a_hardware_event_gives_perfs_shares() {
+pub fn each_spelling_of_a_hardware_event_gives_perfs_shares() {
     for events in
         ["cycles:u", "cpu/cpu-cycles/", "r003c:u", "instructions -b", "'{cycles,instructions}:Su'"]
     {
@@ -203,9 +201,7 @@ fn program_that_was_rebuilt_since_is_read_from_perfs_cache() {
     compare_program(Amd, &record, &IN_C);
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn guests_generated_code_is_named_by_either_method() {
+pub fn guests_generated_code_is_named_by_either_method() {
     let host = Amd.succeed(&format!(
         "cd $(mktemp -d); export HOME=$PWD
          vmm --profile by-host,period=500k -- /lab/run/jit {TURNS} &&

@@ -88,9 +88,7 @@ fn results_of_a_guest_that_dies_are_named() {
     assert!(host.status == 125 && host.stderr.contains("lost\" was copied out"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn names_are_bytes_on_the_way_in_and_out_and_in_a_profile() {
+pub fn names_are_bytes_on_the_way_in_and_out_and_in_a_profile() {
     let host = Amd.succeed(
         r#"cd $(mktemp -d); odd=$(printf 'caf\351'); mkdir $odd; cd $odd; cp /lab/run/in_c $odd
            vmm --profile p$odd,period=500k --serial file=s$odd --copy $odd --copy-out o$odd -- \
@@ -113,9 +111,7 @@ fn start_that_failed_does_not_block_the_next_and_a_profile_does() {
     assert!(host.stderr.contains("try: make room") && host.stderr.contains("holds one already"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn no_spelling_of_a_path_meets_the_seccomp_filter() {
+pub fn no_spelling_of_a_path_meets_the_seccomp_filter() {
     let host = Amd.succeed(
         r#"cd $(mktemp -d); export HOME=$PWD; mkdir -p a/b; ln -s a link; ln -s a/stats to-stats
            for folder in a/1/ ./a//2/. link/b/../3//; do
@@ -128,9 +124,7 @@ fn no_spelling_of_a_path_meets_the_seccomp_filter() {
 }
 
 /// The seed picks the room on the disk, and the step and the moment of a signal.
-#[test]
-#[ignore = "needs the lab"]
-fn full_disk_or_a_signal_at_any_step_loses_no_result_in_silence() {
+pub fn full_disk_or_a_signal_at_any_step_loses_no_result_in_silence() {
     const STEPS: [&str; 4] = [
         "usleep 300000",
         "read -r _ <&3",

@@ -4,6 +4,7 @@ mod bolt;
 mod debian;
 mod features;
 mod installing;
+mod lengthy;
 mod life_cycle;
 mod linux_7;
 mod musl;

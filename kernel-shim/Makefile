@@ -35,13 +35,14 @@ known:
 		{ echo "error: the shim does not know Linux $(LINUX)" >&2; \
 		  echo "  try: one of $(KNOWN), or a later release of the shim" >&2; exit 1; }
 
-# Copies only what differs, so that Kbuild recompiles only that.
+# Copies only what differs, so that Kbuild recompiles only that.  A new list of sources starts
+# afresh, or a header that has been removed would still be found.
 stage:
 	@test -f "$(KSRC)/virt/kvm/kvm_main.c" || \
 		{ echo "error: set KSRC to the unpacked source of the target kernel" >&2; exit 1; }
 	@$(MAKE) -s known
 	@set -e; mkdir -p $(BUILD); \
-	{ head -n 5 $(KSRC)/Makefile; cat $(PATCH); } > $(BUILD)/wanted; \
+	{ head -n 5 $(KSRC)/Makefile; cat $(PATCH); echo $(sort $(SOURCES)); } > $(BUILD)/wanted; \
 	if ! cmp -s $(BUILD)/wanted $(BUILD)/staged; then \
 		rm -rf $(BUILD)/staged $(BUILD)/arch/x86/kvm $(BUILD)/virt/kvm; \
 		tar -C $(KSRC) -cf - arch/x86/kvm virt/kvm | tar -C $(BUILD) -xf -; \

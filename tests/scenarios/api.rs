@@ -71,7 +71,7 @@ fn pmu_mode_of_a_running_vm_changes_and_the_metrics_show_it() {
     let session = Shim.succeed(&with_api(
         "--kernel /lab/run/sample_forever --memory size=64M --pmu mode=deferred",
         r#"read -r _ < output; api PUT vm.pmu '{"mode": "direct"}'; api PUT vm.pmu '{"mode": "off"}'
-           api PUT vm.pmu '{"mode": "software"}'; usleep 100; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,
+           api PUT vm.pmu '{"mode": "software"}'; wait_for_pmis 1 direct; api PUT vm.pause; api GET vm.pmu; api GET /metrics"#,
     ));
     assert_eq!(session.figures("vm.pmu"), [204, 409, 409, 200]);
     let pmu = body(&session, "vm.pmu=200", 0);

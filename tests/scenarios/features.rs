@@ -147,8 +147,7 @@ fn features_are_kept_by_changes_of_mode_and_by_a_snapshot() {
          -- perf stat --log-fd 1 -x = -e '{slots,topdown-retiring}:u' sh -c 'echo; exec /lab/run/branch_loop 24000000 40000 pebs-lbr'",
         &format!(
             r#"pmis() {{ api GET /metrics | awk '/pmis_total.route/ {{ sum += $2 }} END {{ print sum }}'; }}
-               put_first $vmm sh -c 'read -r _ < output
-                   until api GET /metrics | grep -q "pmis_total.route.* [1-9]"; do usleep 400; done
+               put_first $vmm sh -c 'read -r _ < output; wait_for_pmis 1
                    for mode in mediated trusted deferred; do
                        usleep 400; api PUT vm.pause; api PUT vm.pmu "{{\"mode\": \"$mode\"}}"; api PUT vm.resume
                    done

@@ -89,9 +89,7 @@ pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_a
         &format!("--kernel /lab/run/vmlinux --memory size=128M --pmu mode={first_mode},lbr={key} --copy /lab/run/branch_loop \
          -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 {argument}'"),
         &format!(
-            "put_first $vmm sh -c 'read -r _ < output
-                 while test $(api GET /metrics | sed -n \"s/.*route=.{route}.. //p\") -le 10; do usleep 1500; done
-                 api PUT vm.pause'
+            "put_first $vmm sh -c 'read -r _ < output; wait_for_pmis 10 {route}; api PUT vm.pause'
              {SAVE}; api GET /metrics | sed -n 's/.*route=.{route}.. /before=/p'; {QUIT}
              for mode in direct deferred; do {RESTORE} --pmu mode=$mode || exit; done
              put_first $$ {RESTORE} --pmu mode=emulated || exit

@@ -191,9 +191,7 @@ fn pmi_that_is_raised_in_the_moment_of_a_pause_comes_after_the_restore() {
 fn save_on(machine: &mut Machine, start: &str, folder: &Path) {
     let session = with_api(
         start,
-        r#"put_first $vmm sh -c 'read -r _ < output
-                                 until api GET /metrics | grep -q "route=.\(direct\|trapped\).. [1-9][0-9]"; do usleep 1500; done
-                                 api PUT vm.pause'
+        r#"put_first $vmm sh -c 'read -r _ < output; wait_for_pmis 10; api PUT vm.pause'
            api PUT vm.snapshot '{"destination_url": "file://saved"}'; api PUT vmm.shutdown; wait $vmm
            gzip -1 < saved/vm.snapshot > /lab/run/moved"#,
     );

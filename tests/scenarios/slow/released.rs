@@ -1,5 +1,6 @@
 //! The VMM of the first release, built from the repository's history, beside today's.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -72,24 +73,45 @@ fn its_snapshot_of_a_command_restores_is_profiled_is_saved_again_and_finishes() 
     assert!(session.figure("guest") + 2 >= session.figure("host"));
 }
 
+/// Functions of the guest's program and of both kernels that have but one name.
+const WITHOUT_ALIASES: [&str; 4] = ["most", "rest", "do_syscall_64_[g]", "do_syscall_64_[k]"];
+
+/// The weight of each folded stack, with only the layer left of a function that may have aliases.
+/// Today's VMM picks among them as perf does, and the released one does not.
+fn outline(report: &str) -> BTreeMap<Vec<&str>, u64> {
+    let mut weights = BTreeMap::new();
+    for line in report.lines() {
+        let (stack, weight) = line.rsplit_once(' ').unwrap();
+        let mut frames = stack.split(';');
+        let mut outline = Vec::from_iter(frames.by_ref().take(2));
+        outline.extend(frames.map(|frame| match WITHOUT_ALIASES.contains(&frame) {
+            true => frame,
+            false => frame.rfind("_[").map_or("", |layer| &frame[layer..]),
+        }));
+        *weights.entry(outline).or_default() += weight.parse::<u64>().unwrap();
+    }
+    weights
+}
+
 #[test]
 #[ignore = "needs the lab"]
 fn it_runs_on_todays_shim_and_todays_vmm_reads_its_profile_and_adds_to_its_energy_log() {
     let energy = "--energy tracer=cr3,out=log,idle=10,guest=on";
+    let mut machine = boot(Host::Shim);
     let session = run_on(
-        &mut boot(Host::Shim),
+        &mut machine,
         &format!(
             "set -e; ./released-vmm --kernel vmlinux --pmu mode=direct,lbr=on -- ./branch_loop
-             ./released-vmm --kernel vmlinux --profile profile {energy},vm=old -- ./split_time 10000000 > /dev/null
-             for vmm in ./released-vmm vmm-passthrough; do $vmm report --folded profile | md5sum; done > sums
-             echo reports=$(sort -u sums | wc -l) stacks=$(vmm-passthrough report --folded profile | wc -l)
+             ./released-vmm --kernel vmlinux --profile profile,period=200003 {energy},vm=old -- ./split_time 10000000 > /dev/null
              cp log old-log; vmm {energy},vm=new -- ./released-vmm energy
              head -c $(wc -c < old-log) log | cmp - old-log; test -s old-log; grep -q new log"
         ),
     );
-    assert_eq!(
-        (session.status, session.figure("at_loop"), session.figure("reports")),
-        (0, 1000, 1)
-    );
-    assert!(session.figure("stacks") > 0);
+    assert_eq!((session.status, session.figure("at_loop")), (0, 1000));
+
+    let [released, todays] = ["./released-vmm", "vmm-passthrough"]
+        .map(|vmm| run_on(&mut machine, &format!("{vmm} report --folded profile")));
+    assert_eq!([released.status, todays.status], [0; 2]);
+    assert_eq!(outline(&todays.stdout), outline(&released.stdout));
+    assert!(todays.stdout.contains(";most ") && todays.stdout.contains(";rest "));
 }

@@ -74,6 +74,9 @@ pub enum Host {
     Workstation,
 }
 
+/// Each machine keeps half a GiB or more, and the slow suites use dozens of kinds.
+const MAX_IDLE: usize = 10;
+/// From the one that was used longest ago.
 static IDLE: Mutex<Vec<((Host, Pmu), Machine)>> = Mutex::new(Vec::new());
 
 impl Host {
@@ -138,11 +141,15 @@ impl Host {
         let kind = (self, PMU.get());
         let idle = {
             let mut idle = IDLE.lock().unwrap();
-            idle.iter().position(|(idle, _)| *idle == kind).map(|index| idle.remove(index).1)
+            idle.iter().rposition(|(idle, _)| *idle == kind).map(|index| idle.remove(index).1)
         };
         let mut machine = idle.unwrap_or_else(|| self.boot());
         let outcome = run_on(&mut machine, command);
-        IDLE.lock().unwrap().push((kind, machine));
+        let mut idle = IDLE.lock().unwrap();
+        idle.push((kind, machine));
+        if idle.len() > MAX_IDLE {
+            idle.remove(0);
+        }
         outcome
     }
 

@@ -28,7 +28,9 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// Pings are rare because each one preempts whatever is being measured.
 const SILENCE_BEFORE_PING: Duration = Duration::from_secs(30);
-const SILENCE_OF_A_HANG: Duration = Duration::from_secs(90);
+/// A hang is judged by pings and not by the time, which also passes while this process stands still.
+const UNANSWERED_PINGS_OF_A_HANG: u32 = 2;
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What a command printed, and how it ended.
 #[derive(Clone, Debug)]
@@ -150,11 +152,11 @@ impl Machine {
         self.emulator.set_idle(false)?;
         self.port.write_all(rest)?;
         let started = Instant::now();
-        let mut heard = started;
+        let mut unanswered_pings = 0;
         loop {
             match self.receive(Instant::now() + SILENCE_BEFORE_PING.min(self.timeout))? {
                 Some(message) => {
-                    heard = Instant::now();
+                    unanswered_pings = 0;
                     match message {
                         Message::Stdout(bytes) => {
                             stdout.write_all(&bytes).and_then(|()| stdout.flush())?
@@ -171,10 +173,13 @@ impl Machine {
                 }
                 // A ping would come at another tick in each run.
                 None if self.seed.is_some() => {}
-                None if heard.elapsed() >= SILENCE_OF_A_HANG => {
+                None if unanswered_pings == UNANSWERED_PINGS_OF_A_HANG => {
                     return Err(self.hang()?);
                 }
-                None => Message::Ping.write_to(&self.port)?,
+                None => {
+                    Message::Ping.write_to(&self.port)?;
+                    unanswered_pings += 1;
+                }
             }
             if started.elapsed() >= self.timeout {
                 let seconds = self.timeout.as_secs();
@@ -216,7 +221,7 @@ impl Machine {
         if self.seed.is_none() {
             return Ok(self.emulator.set_idle(true)?);
         }
-        let deadline = Instant::now() + SILENCE_OF_A_HANG;
+        let deadline = Instant::now() + PAUSE_TIMEOUT;
         while !self.emulator.has_paused()? {
             self.check_health()?;
             if Instant::now() >= deadline {

@@ -1,9 +1,10 @@
 //! The lab must fail when its host does, or the other scenarios would prove little.
 
-use std::fs;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::Output;
 use std::time::Duration;
+use std::{fs, thread};
 
 use lab::{Config, MAX_COPY_OUT_MIB, Machine, Vendor, build};
 
@@ -44,6 +45,28 @@ fn host_that_panics_warns_or_goes_away_fails_the_run_with_its_log() {
 pub fn host_that_hangs_fails_the_run() {
     assert!(failure_of("halt -f", Config::default().timeout).contains("the lab's host hangs"));
     assert!(failure_of("sleep 1000", Duration::from_secs(2)).contains("still runs after 2 s"));
+}
+
+/// Takes a minute over each write, as a pager may.
+struct SlowReader;
+
+impl Write for SlowReader {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        thread::sleep(Duration::from_secs(61));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn time_in_which_the_lab_did_not_listen_is_no_hang() {
+    let timeout = Duration::from_secs(90);
+    let mut machine =
+        Machine::boot(&Config { vendor: Vendor::Amd, timeout, ..Config::default() }).unwrap();
+    let failure = machine.run("echo; sleep 1000", SlowReader, io::sink()).unwrap_err();
+    assert!(failure.to_string().contains("still runs after 90 s"), "{failure}");
 }
 
 #[test]

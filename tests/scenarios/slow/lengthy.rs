@@ -13,6 +13,7 @@ macro_rules! lengthy {
 lengthy! {
     clones::busy_guest_does_not_take_the_time_that_has_passed_for_a_lockup,
     lab_itself::host_that_hangs_fails_the_run,
+    lab_itself::time_in_which_the_lab_did_not_listen_is_no_hang,
     profiles::timer_finds_the_disks_code_and_the_functions_of_a_kernel_with_kaslr,
     real_hosts::seeded_host_has_what_a_server_has_and_replays_tick_for_tick,
     reports::each_spelling_of_a_hardware_event_gives_perfs_shares,

@@ -222,13 +222,16 @@ pub fn host_panic_stops_the_cpu_of_a_guest_that_ignores_or_blocks_nmis() {
     }
 }
 
+/// An NMI that finds the CPU in the host, as at a timer's tick, is served with no request. Without
+/// requests, each but the first of those that reach the guest would wait nearly the whole bound.
 #[test]
 #[ignore = "needs the lab"]
 fn cooperative_guest_gets_a_host_nmi_served_long_before_the_bound() {
     let bound = with_parameter("replay_ms", "100");
     let host = TwoCpus.succeed(&format!("{bound}; ./cooperate && cat stats.json"));
-    assert!(host.figure("waited_ms") < 20);
-    assert_eq!(host.json()["replay_requests"], 1);
+    let waits: [u64; 5] = host.figures("waited_ms").try_into().unwrap();
+    assert!(waits.iter().all(|&waited| waited < 20));
+    assert!((1..=5).contains(&host.json()["replay_requests"].as_u64().unwrap()));
 }
 
 #[test]

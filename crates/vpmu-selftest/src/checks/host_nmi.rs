@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use vpmu_core::Mode;
@@ -18,6 +18,10 @@ use crate::scheduling::{join, pin_this_thread, usable_cpus};
 /// For printing the backtraces, perhaps to a serial console, and far less than the ten seconds
 /// for which Linux waits on a CPU that does not answer.
 const PRINTING_MS: u64 = 2000;
+
+/// An NMI that finds the CPU in the host, as at a timer's tick, never reaches the guest and shows
+/// nothing of the replay. Each backtrace fills the kernel's log, so few are sent.
+const MAX_BACKTRACES: usize = 3;
 
 pub fn swallowed(mode: Mode, findings: &mut Findings) -> Result<()> {
     backtrace_during(Hold, mode, findings)
@@ -51,14 +55,22 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     if !matches!(op, Hold) {
         vcpu.detain_next_handler(Field::HoldInHandler)?;
     }
+    let guest_can_swallow = matches!((&op, mode), (Hold, Mode::Direct | Mode::Trusted));
 
     pin_this_thread(sender_cpu)?;
     let waited = thread::scope(|scope| {
         let guest = scope.spawn(|| pin_this_thread(guest_cpu).and_then(|()| vcpu.sample(&[op])));
         let waited = mailbox.wait_for_hold().and_then(|()| {
-            let sent = Instant::now();
-            sysrq.write_all(b"l")?;
-            Ok(sent.elapsed())
+            let mut longest = Duration::ZERO;
+            for _ in 0..MAX_BACKTRACES {
+                let sent = Instant::now();
+                sysrq.write_all(b"l")?;
+                longest = longest.max(sent.elapsed());
+                if !guest_can_swallow || mailbox.get(Field::Unexplained) > 0 {
+                    break;
+                }
+            }
+            Ok(longest)
         });
         mailbox.set(Field::Released, 1);
         join(guest).and(waited)

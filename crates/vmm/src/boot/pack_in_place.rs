@@ -8,7 +8,6 @@ use agent::protocol::{self, Channel};
 use devices::agent::CANNOT_RUN;
 use guest_image::Image;
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::{Mode, umask};
 use nix::sys::sysinfo::sysinfo;
 use nix::sys::utsname::uname;
 use vmm_error::{Context, Error, Result};
@@ -101,8 +100,6 @@ pub fn pack_in_place(
             modules.folder.parent().filter(|folder| !is_installed(folder)).map(Into::into);
     }
 
-    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
-    umask(mask);
     let limit = |resource| getrlimit(resource).cannot("read a limit");
     job.in_place = Some(protocol::InPlace {
         modules: files,
@@ -110,7 +107,7 @@ pub fn pack_in_place(
         host_release: uname().cannot("read the host's release")?.release().into(),
         mounts: place.mounts(),
         user: place.user.clone(),
-        umask: mask.bits(),
+        umask: umask().cannot("read the umask in /proc/self/status")?,
         limits: [
             limit(Resource::RLIMIT_NOFILE)?,
             limit(Resource::RLIMIT_STACK)?,
@@ -119,4 +116,12 @@ pub fn pack_in_place(
     });
     config.command = Some(CommandConfig { copy_out: Vec::new(), in_place: Some(place) });
     add_agent(&mut image, &job).map(|()| image)
+}
+
+/// The system call cannot read the umask without changing it for every thread.
+fn umask() -> io::Result<u32> {
+    let status = fs::read("/proc/self/status")?;
+    (String::from_utf8_lossy(&status).lines())
+        .find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok())
+        .ok_or(io::ErrorKind::InvalidData.into())
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+use std::thread;
 
 use fuse_backend_rs::abi::fuse_abi::CreateIn;
 use fuse_backend_rs::api::filesystem::{Context, FileSystem, ROOT_ID, SetattrValid};
@@ -110,4 +111,26 @@ fn idle_file_is_dropped_until_it_is_looked_up_again_and_an_open_one_stays() {
     // The guest's umask decides, and not this process's.
     let made = fs::metadata(outside.path().join("share/open")).unwrap();
     assert_eq!(made.permissions().mode() & 0o777, 0o666);
+}
+
+#[test]
+fn shares_that_open_at_once_leave_the_umask_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let mode_of_new = |name| {
+        fs::File::create(folder.path().join(name)).unwrap().metadata().unwrap().permissions().mode()
+    };
+    let before = mode_of_new("before");
+    let create_in_shares = || {
+        for _ in 0..200 {
+            let (_outside, files) = share(WRITABLE);
+            let made = files.create(GUEST, ROOT_ID, c"new", CREATE).unwrap().0.inode;
+            assert_eq!(files.getattr(GUEST, made, None).unwrap().0.st_mode & 0o777, 0o666);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(create_in_shares);
+        }
+    });
+    assert_eq!(mode_of_new("after"), before);
 }

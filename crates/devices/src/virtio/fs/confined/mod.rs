@@ -14,6 +14,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Mutex;
+use std::thread;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::stat64;
@@ -21,6 +22,7 @@ use fuse_backend_rs::api::filesystem::*;
 use fuse_backend_rs::passthrough::{CachePolicy, Config, PassthroughFs};
 use libc::S_IFMT;
 use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{getegid, geteuid};
 
@@ -85,6 +87,26 @@ fn check_name(name: &CStr) -> Result<()> {
     Ok(is_plain.then_some(()).ok_or(Errno::EINVAL)?)
 }
 
+/// Has the server open its root, and returns this process's umask.
+///
+/// The import clears the umask, which threads share, so it runs on one that has its own. The seccomp
+/// filter of a container may refuse that, so imports also take turns and put the umask back.
+fn import_keeping_umask(server: &PassthroughFs) -> Result<Mode> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let import = || {
+        let _turn = lock(&TURN);
+        let _ = unshare(CloneFlags::CLONE_FS);
+        let mask = umask(Mode::empty());
+        let imported = server.import();
+        umask(mask);
+        imported.map(|()| mask)
+    };
+    thread::scope(|scope| {
+        let importer = thread::Builder::new().spawn_scoped(scope, import)?;
+        importer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
 impl Confined {
     pub fn open(folder: &Path, access: Access, covered: &[&Path], budget: usize) -> Result<Self> {
         let root = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(folder)?;
@@ -100,11 +122,7 @@ impl Confined {
             attr_timeout: CACHE_TIME,
             ..Config::default()
         })?;
-        // The import clears the whole process's umask.
-        let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
-        let imported = server.import();
-        umask(mask);
-        imported?;
+        let mask = import_keeping_umask(&server)?;
 
         let mut nodes = Nodes::new(budget);
         nodes.remember(ROOT_ID, true, false);

@@ -6,7 +6,8 @@
  * a line, which comes on standard input. After each round this prints what the VMM and the shim hold.
  */
 #include <dirent.h>
-#include <sched.h>
+#include <glob.h>
+#include <stdbool.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -43,16 +44,28 @@ static int count_entries(const char *path)
 	return count;
 }
 
-/* After each request the VMM watches its descriptors afresh, and only then sleeps. */
-static void await_sleep(void)
+static bool is_asleep(const char *stat_path)
 {
-	for (char state = 0; state != 'S'; sched_yield()) {
-		FILE *stat = fopen("stat", "r");
+	FILE *stat = fopen(stat_path, "r");
+	char state;
+	bool asleep = stat && fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && state == 'S';
 
-		if (fscanf(stat, "%*d %*s %c", &state) != 1)
-			errx(1, "stat");
+	if (stat)
 		fclose(stat);
-	}
+	return asleep;
+}
+
+static bool are_all_asleep(void)
+{
+	glob_t threads;
+	bool asleep = true;
+
+	if (glob("task/*/stat", 0, NULL, &threads))
+		errx(1, "the VMM has ended");
+	for (size_t i = 0; i < threads.gl_pathc; i++)
+		asleep &= is_asleep(threads.gl_pathv[i]);
+	globfree(&threads);
+	return asleep;
 }
 
 int main(int argc, char **argv)
@@ -76,7 +89,12 @@ int main(int argc, char **argv)
 		printf("owner_after=%u ", query(kvm).owner);
 		put(api, "vm.delete", "");
 
-		await_sleep();
+		/*
+		 * After a request the VMM watches its descriptors afresh, and a thread that it has
+		 * joined stays listed until the kernel has finished with it. Neither sleeps meanwhile.
+		 */
+		while (!are_all_asleep())
+			usleep(100);
 		memory = fopen("statm", "r");
 		if (fscanf(memory, "%lu %lu %lu", &mapped, &resident, &of_files) != 3)
 			errx(1, "statm");

@@ -4,7 +4,8 @@
 
 use crate::harness::Host::{self, Exclusive, IceLake, Sapphire, Shim, Skidding, TwoCpus};
 use crate::harness::{
-    Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, by_pmu, by_vendor, run_on, with_parameter,
+    Outcome, PASSTHROUGH_MODES, UNTRUSTING_MODES, by_pmu, by_vendor, run_on, with_api,
+    with_parameter,
 };
 
 /// Starts a guest of `stress` in the background, and waits for its first line.
@@ -259,9 +260,12 @@ fn guest_that_keeps_nmis_blocked_is_demoted() {
 #[test]
 #[ignore = "needs the lab"]
 fn guest_that_floods_is_demoted_and_the_vmm_says_so() {
+    let session = with_api(
+        "--kernel /lab/run/sample_forever --pmu-passthrough --stats stats.json",
+        "wait_for sh -c 'dmesg | grep floods'; wait_for_pmis 1 trapped; kill $vmm; wait; cat stats.json",
+    );
     let guest = Shim.succeed(&format!(
-        "{}; dmesg -c > /dev/null; vmm-passthrough --kernel sample_forever --pmu-passthrough --stats stats.json &
-         ./wait_for sh -c 'dmesg | grep floods'; usleep 2000; kill $!; wait; cat stats.json",
+        "{}; dmesg -c > /dev/null; ({session})",
         with_parameter("replay_ms", "1")
     ));
     assert_eq!(guest.stderr.matches("was demoted from direct to deferred").count(), 1);

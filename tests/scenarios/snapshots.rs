@@ -34,9 +34,12 @@ fn guest_goes_on_with_its_input_its_disk_and_its_results_in_another_vmm() {
 #[ignore = "needs the lab"]
 fn full_disk_loses_no_earlier_snapshot_and_a_damaged_one_is_refused() {
     let session = Amd.succeed(&with_api(
-        "--kernel /lab/run/vmlinux --memory size=128M -- sh -c 'echo; sleep 5; echo whole'",
+        "",
         &format!(
-            r#"mkdir saved; mount -t tmpfs tmpfs saved; read -r _ < output; {SAVE}
+            r#"{QUIT}; mkfifo input; exec 8<> input
+               vmm-passthrough --api-socket api.sock --kernel /lab/run/vmlinux --memory size=128M \
+                   -- sh -c 'echo; read -r _; echo whole' < input > output & vmm=$!
+               mkdir saved; mount -t tmpfs tmpfs saved; read -r _ < output; {SAVE}
                mount -o remount,size=$(($(stat -c %s saved/vm.snapshot) + 1000000)) saved
                api PUT vm.snapshot '{{"destination_url": "file://saved"}}'; {QUIT}; ls -A saved; {RESTORE}; echo status=$?
                {RESTORE} --memory size=512M; echo status=$?

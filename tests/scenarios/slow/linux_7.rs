@@ -179,7 +179,7 @@ fn pmi_that_is_raised_in_the_moment_of_a_pause_comes_after_the_restore() {
             "read -r _ < output
              for round in $(seq {ROUNDS}); do
                  {SAVE}; {QUIT}; start_vmm --restore source_url=file://saved --pmu-passthrough
-                 api PUT vm.resume; usleep $((1000 + 37 * round))
+                 api PUT vm.resume; wait_for_pmis 2 trapped; usleep $((37 * round))
                  api GET /metrics | sed -n 's/.*route=.trapped.. /pmis=/p'
              done"
         ),

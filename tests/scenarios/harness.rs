@@ -145,11 +145,12 @@ impl Host {
         };
         let mut machine = idle.unwrap_or_else(|| self.boot());
         let outcome = run_on(&mut machine, command);
-        let mut idle = IDLE.lock().unwrap();
-        idle.push((kind, machine));
-        if idle.len() > MAX_IDLE {
-            idle.remove(0);
-        }
+        // It is ended after the lock is released, so that no other scenario waits for that.
+        let _evicted = {
+            let mut idle = IDLE.lock().unwrap();
+            idle.push((kind, machine));
+            (idle.len() > MAX_IDLE).then(|| idle.remove(0))
+        };
         outcome
     }
 

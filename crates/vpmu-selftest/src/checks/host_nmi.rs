@@ -60,18 +60,9 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     pin_this_thread(sender_cpu)?;
     let waited = thread::scope(|scope| {
         let guest = scope.spawn(|| pin_this_thread(guest_cpu).and_then(|()| vcpu.sample(&[op])));
-        let waited = mailbox.wait_for_hold().and_then(|()| {
-            let mut longest = Duration::ZERO;
-            for _ in 0..MAX_BACKTRACES {
-                let sent = Instant::now();
-                sysrq.write_all(b"l")?;
-                longest = longest.max(sent.elapsed());
-                if !guest_can_swallow || mailbox.get(Field::Unexplained) > 0 {
-                    break;
-                }
-            }
-            Ok(longest)
-        });
+        let is_enough = || !guest_can_swallow || mailbox.get(Field::Unexplained) > 0;
+        let waited =
+            mailbox.wait_for_hold().and_then(|()| longest_backtrace(&mut sysrq, is_enough));
         mailbox.set(Field::Released, 1);
         join(guest).and(waited)
     })?;
@@ -80,4 +71,18 @@ fn backtrace_during(op: Op, mode: Mode, findings: &mut Findings) -> Result<()> {
     findings.at_most("waited_ms", waited.as_millis().try_into()?, bound_ms + PRINTING_MS);
     findings.note("seen_by_guest", mailbox.get(Field::Unexplained));
     Ok(())
+}
+
+/// Asks every CPU for a backtrace until that is enough, and returns the longest wait for one.
+fn longest_backtrace(sysrq: &mut File, is_enough: impl Fn() -> bool) -> Result<Duration> {
+    let mut longest = Duration::ZERO;
+    for _ in 0..MAX_BACKTRACES {
+        let sent = Instant::now();
+        sysrq.write_all(b"l")?;
+        longest = longest.max(sent.elapsed());
+        if is_enough() {
+            break;
+        }
+    }
+    Ok(longest)
 }

@@ -20,9 +20,7 @@ fn hidden_tail_of_a_disk_is_told_of() {
     assert!(host.stderr.contains("last 488 bytes"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn emulated_counters_that_the_host_has_pinned_are_told_of() {
+pub fn emulated_counters_that_the_host_has_pinned_are_told_of() {
     let run = "vmm-passthrough --kernel vmlinux --memory size=128M --pmu mode=emulated -- true";
     assert_eq!(Shim.succeed(run).stderr, "");
     let pinned =

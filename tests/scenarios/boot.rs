@@ -48,18 +48,14 @@ fn without_the_hosts_kernel_the_demos_is_used_and_without_both_that_is_said() {
     assert!(guest.stderr.contains("using the demo's kernel"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn memory_continues_above_the_device_gap() {
+pub fn memory_continues_above_the_device_gap() {
     let guest = Amd.succeed("vmm --memory size=4GiB -- grep 'System RAM' /proc/iomem");
     assert!(
         guest.stdout.contains("00100000-bfffffff") && guest.stdout.contains("100000000-13fffffff")
     );
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn least_memory_that_is_accepted_does_boot() {
+pub fn least_memory_that_is_accepted_does_boot() {
     let refusal = Amd.refuse(
         "vmm --memory size=16M -- perf --version",
         "too little memory",

@@ -44,9 +44,7 @@ fn agent_reseeds_a_commands_guest_whose_kernel_has_no_driver() {
     assert_eq!(host.stderr, "");
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn kernel_reseeds_at_a_new_generation_id_and_the_user_is_told_if_it_cannot() {
+pub fn kernel_reseeds_at_a_new_generation_id_and_the_user_is_told_if_it_cannot() {
     let typed = format!("{GUEST}; dmesg | grep -o 'virtual machine for.'; poweroff -f");
     for (kernel, has_driver) in [("vmlinuz-cloud", true), ("vmlinux", false)] {
         let options = format!("--kernel /lab/run/{kernel} --cmdline quiet --initramfs shell.cpio");

@@ -2,9 +2,7 @@
 
 use crate::harness::Host::Amd;
 
-#[test]
-#[ignore = "needs the lab"]
-fn perf_record_writes_its_file_and_not_its_output_as_on_the_host() {
+pub fn perf_record_writes_its_file_and_not_its_output_as_on_the_host() {
     let record = "perf record --quiet -e cpu-clock perf --version";
     let guest = Amd.succeed(&format!(
         "cd $(mktemp -d); vmm --copy-out perf.data -- {record} && head -c 8 perf.data"

@@ -24,9 +24,7 @@ fn shell_answers_takes_ctrl_c_and_powers_off() {
     assert_eq!(at_the_prompt(&steps.join(" ")).figure("status"), 0);
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn terminal_is_restored_however_the_vm_ends() {
+pub fn terminal_is_restored_however_the_vm_ends() {
     for (steps, status) in [
         (r"$'send=\001x'", 0),
         (r"$'send=reboot -f\r'", 0),

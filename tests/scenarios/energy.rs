@@ -184,9 +184,7 @@ fn api_starts_reads_and_stops_the_meter_on_amd_and_the_guest_may_read_its_share(
     assert!((worker["joules"].as_f64().unwrap() - 0.001..=guests as f64 / 1e6).contains(&own));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
+pub fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
     let record = "perf record --quiet --no-buildid --no-bpf-event -e intel_pt/branch=0,cyc/";
     let host = Shim.succeed(&format!(
         "{record} -o /tmp/pt.data ./microbench off cr3_write > /dev/null && vmm-passthrough trace /tmp/pt.data > /tmp/runs &&
@@ -201,8 +199,6 @@ fn trace_shows_a_guests_address_spaces_in_perfs_recordings_of_either_form() {
     Amd.refuse("vmm-passthrough trace vmlinux", "vmlinux", "perf record");
 }
 
-#[test]
-#[ignore = "needs the lab"]
 pub fn short_commands_energy_goes_to_names() {
     let host = Shim.succeed(
         "cd $(mktemp -d); vmm --energy tracer=cr3,out=log,idle=10 -- /lab/run/split_time 1000000 > /dev/null; cat log",

@@ -111,9 +111,7 @@ fn copy_out_brings_back_every_byte_of_files_and_folders() {
     }
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn copy_out_names_each_path_that_fails_and_brings_the_rest_even_after_a_failed_command() {
+pub fn copy_out_names_each_path_that_fails_and_brings_the_rest_even_after_a_failed_command() {
     for (status, expected) in [(7, 7), (0, 125)] {
         let here = tempfile::tempdir().unwrap();
         let command =

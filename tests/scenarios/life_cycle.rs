@@ -123,9 +123,7 @@ fn boot_that_fails_names_the_field_and_leaves_the_vm_created() {
     );
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn power_button_reaches_debians_kernel_and_a_reboot_runs_the_command_again() {
+pub fn power_button_reaches_debians_kernel_and_a_reboot_runs_the_command_again() {
     let guest = "cd /lab/run/cloud-modules; insmod button.ko; insmod evdev.ko; exec < /dev/input/event0; echo; dd bs=24 count=1 status=none > /tmp/event; od -An -j16 -tu2 /tmp/event";
     let session = Amd.succeed(&with_api(
         &format!("--kernel /lab/run/vmlinuz-cloud --copy /lab/run/cloud-modules --copy /bin -- sh -c '{guest}'"),

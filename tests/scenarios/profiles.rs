@@ -72,8 +72,6 @@ pub fn host_samples_two_vms_with_the_pmu_and_names_what_ran_in_them() {
     assert!(report.stdout.contains("the PMU, every 200003 cycles"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
 pub fn guests_own_recordings_merge_with_the_hosts_and_nothing_counts_twice() {
     // At another period than the host's.
     let perf =

@@ -219,9 +219,7 @@ pub fn guests_generated_code_is_named_by_either_method() {
 }
 
 /// Its kernel is not the host's, and has been moved by KASLR.
-#[test]
-#[ignore = "needs the lab"]
-fn perf_on_the_host_names_the_kernel_of_a_guests_recording() {
+pub fn perf_on_the_host_names_the_kernel_of_a_guests_recording() {
     let record = "vmm-passthrough --kernel /lab/run/vmlinuz-cloud --copy /bin/dd --copy-out perf.data -- \
                   perf record --quiet --no-bpf-event dd if=/dev/urandom of=/dev/null bs=1M count=20 status=none";
     let reports = compare_program(Amd, record, &["chacha_permute"]);

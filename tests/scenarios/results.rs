@@ -98,9 +98,7 @@ pub fn names_are_bytes_on_the_way_in_and_out_and_in_a_profile() {
     assert!(host.stdout.starts_with("whole\n") && host.stdout.contains(";main;b;a;"));
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn start_that_failed_does_not_block_the_next_and_a_profile_does() {
+pub fn start_that_failed_does_not_block_the_next_and_a_profile_does() {
     let host = with_small_disk(
         "64k",
         "vm --profile small/p -- true; echo status=$?; mount -o remount,size=64m small

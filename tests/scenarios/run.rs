@@ -39,9 +39,7 @@ fn perf_records_python_and_make_and_the_host_names_the_guests_kernel() {
     assert_eq!(ada.figure("nameless"), 0);
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn unpacked_kernel_of_another_release_gets_its_modules_and_ubuntus_perf_works_under_it() {
+pub fn unpacked_kernel_of_another_release_gets_its_modules_and_ubuntus_perf_works_under_it() {
     let host = Workstation.succeed(
         r#"cd $(mktemp -d); cp /lab/run/pick_by_kernel perf; tools=/usr/lib/linux-tools; trap 'rm -r $tools $PWD' EXIT
            mkdir -p $tools/$(uname -r); ln -s ../../../bin/perf $tools/$(uname -r)

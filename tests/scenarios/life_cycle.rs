@@ -165,7 +165,9 @@ pub fn check_rounds<const ROUNDS: usize>() -> Outcome {
     // Freed blocks in malloc's caches keep their neighbours apart, so that the heap spreads for
     // hundreds of rounds, as a leak would.
     let uncached = "export GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0";
-    let rounds = with_api("", &format!("cycle_vms $vmm {ROUNDS} '{config}' < output"));
+    // Otherwise the guest may spin through whole time slices before a request is sent or served.
+    let cycle = format!("put_first $vmm cycle_vms $vmm {ROUNDS} '{config}' < output");
+    let rounds = with_api("", &cycle);
     let session = Exclusive.succeed(&format!("{uncached}; {rounds}"));
     assert_eq!(session.figures("owner_in_run"), [OWNER_GUESTS; ROUNDS]);
     assert_eq!(session.figures("owner_after"), [OWNER_NONE; ROUNDS]);

@@ -44,18 +44,18 @@ fn device_that_the_guest_has_no_driver_for_is_reported() {
 #[ignore = "needs the lab"]
 fn debians_kernel_sends_and_receives_through_a_tap() {
     let guest = in_cloud_guest(
-        "--net tap=tap0,mac=02:00:00:00:00:07 --copy /tmp/www",
+        "--net tap=tap0,mac=02:00:00:00:00:07 --copy /tmp/www --copy /lab/run/wait_for",
         "cat /sys/class/net/eth0/address; ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up
          wget -q -O - http://10.0.0.1/data | cmp - /tmp/www/data && nc 10.0.0.1 81 -e cat /tmp/www/data &&
-         until wget -q -O /dev/null http://10.0.0.1/ended 2> /dev/null; do usleep 10000; done",
+         /lab/run/wait_for wget -O - http://10.0.0.1/ended",
     );
     let host = Amd.succeed(&format!(
         "tunctl -t tap0 > /dev/null; ip addr add 10.0.0.1/24 dev tap0; ip link set tap0 up
          mkdir /tmp/www; head -c 1000000 /dev/urandom > /tmp/www/data
          httpd -f -h /tmp/www & server=$!
          trap 'kill $server; tunctl -d tap0 > /dev/null; rm -r /tmp/www' EXIT
-         (nc -l -p 81 -e dd of=/tmp/www/sent status=none; touch /tmp/www/ended) &
-         {guest} && cmp /tmp/www/data /tmp/www/sent"
+         (trap 'touch /tmp/www/ended' EXIT; nc -l -p 81 -e dd of=/tmp/www/sent status=none) & receiver=$!
+         {guest} && wait $receiver && cmp /tmp/www/data /tmp/www/sent"
     ));
     assert_eq!(host.stdout, "02:00:00:00:00:07\n");
 }

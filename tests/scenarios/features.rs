@@ -126,16 +126,30 @@ fn host_gets_its_registers_back_and_none_of_the_guests() {
 }
 
 /// 10,000 records of 32 bytes fill the buffer four times.
+///
+/// The guest's tick adds exits to a run that it falls in, as it sets the timer again and may switch
+/// tasks. So does the host, if it preempts the vCPU and the PMU must be loaded again. The longest run
+/// takes a quarter of a tick, so a run's own cost is the least of several in a row.
 #[test]
 #[ignore = "needs the lab"]
 fn pebs_record_costs_no_exit_a_full_buffer_one_and_a_branch_stack_no_more() {
-    let guest = Sapphire.succeed(
-        "vmm --pmu-passthrough --copy branch_loop -- sh -c \
-         'for arguments in \"1000 2000 pebs\" \"100000 100 pebs\" \"1000000 100 pebs\" \"1000 2000 lbr\" \"20000 100 lbr\"; do ./branch_loop $arguments; done'",
-    );
-    assert_eq!(guest.figures("at_loop"), [0, 1000, 10_000, 0, 200]);
-    assert_eq!((guest.figures("recorded")[4], guest.figures("foreign")), (200 * 32, vec![0; 5]));
-    let exits = guest.figures("exits");
+    const RUNS: usize = 5;
+    // The output is held back, as the agent and the VMM would preempt a run to pass it on.
+    let guest = Sapphire.succeed(&format!(
+        r#"vmm --pmu-passthrough --copy branch_loop -- sh -c '
+           for arguments in "1000 2000 pebs" "100000 100 pebs" "1000000 100 pebs" "1000 2000 lbr" "20000 100 lbr"; do
+               for _ in $(seq {RUNS}); do ./branch_loop $arguments; done
+           done > figures; cat figures'"#
+    ));
+    for (name, values) in [
+        ("at_loop", [0, 1000, 10_000, 0, 200]),
+        ("recorded", [0, 0, 0, 0, 200 * 32]),
+        ("foreign", [0; 5]),
+    ] {
+        assert_eq!(guest.figures(name), values.map(|value| [value; RUNS]).concat(), "{name}");
+    }
+    let runs = guest.figures("exits");
+    let exits: Vec<_> = runs.chunks(RUNS).map(|runs| runs.iter().min().unwrap()).collect();
     assert_eq!([exits[1] - exits[0], exits[2] - exits[0], exits[4] - exits[3]], [0, 4, 200]);
 }
 

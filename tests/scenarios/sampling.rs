@@ -4,11 +4,13 @@ use crate::harness::Host::{self, Exclusive, Shim, Stock, TwoCpus};
 use crate::harness::{Outcome, by_vendor, exits_per_pmi, parameter_file, with_api, with_parameter};
 
 const SAMPLES: u64 = 1000;
+/// Starting and stopping an event takes a few exits, and so does a tick that switches tasks.
+const STRAY_EXITS: u64 = 50;
 
 /// Runs `branch_loop` and `read_counter` in a guest, checks all that every mode must get right, and
 /// returns the outcome, which ends with the VMM's statistics.
 ///
-/// The exits are the emulator's own count. Starting and stopping the event takes a few more.
+/// The exits are the emulator's own count.
 #[track_caller]
 pub fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exits: u64) -> Outcome {
     let bare = host.succeed("./branch_loop && ./read_counter");
@@ -26,11 +28,11 @@ pub fn sample_in_guest(host: Host, options: &str, exits_per_pmi: u64, rdpmc_exit
         panic!("two workloads")
     };
     let least = exits_per_pmi * SAMPLES;
-    assert!((least..least + SAMPLES / 20).contains(&sampling_exits), "{sampling_exits} exits");
+    assert!((least..least + STRAY_EXITS).contains(&sampling_exits), "{sampling_exits} exits");
     // Trapped reads take so long that the guest's kernel may switch tasks meanwhile.
     let most = rdpmc_exits + rdpmc_exits / 50;
     assert!((rdpmc_exits..=most).contains(&guest.figure("rdpmc_exits")));
-    assert!(reading_exits < most + 5, "{reading_exits} exits");
+    assert!(reading_exits < most + STRAY_EXITS, "{reading_exits} exits");
     guest
 }
 

@@ -38,6 +38,9 @@ pub fn lbr_depth() -> u64 {
     by_vendor(32, 16)
 }
 
+/// Starting and stopping an event takes a few exits, and so does a tick that switches tasks.
+pub const STRAY_EXITS: u64 = 50;
+
 /// What a Linux guest's PMI costs. Before Zen 4, Linux writes LVTPC on AMD too.
 pub fn exits_per_pmi(mode: &str) -> u64 {
     match mode {

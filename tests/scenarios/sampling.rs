@@ -1,11 +1,11 @@
 //! Counting and sampling in a guest, against the bare host.
 
 use crate::harness::Host::{self, Exclusive, Shim, Stock, TwoCpus};
-use crate::harness::{Outcome, by_vendor, exits_per_pmi, parameter_file, with_api, with_parameter};
+use crate::harness::{
+    Outcome, STRAY_EXITS, by_vendor, exits_per_pmi, parameter_file, with_api, with_parameter,
+};
 
 const SAMPLES: u64 = 1000;
-/// Starting and stopping an event takes a few exits, and so does a tick that switches tasks.
-const STRAY_EXITS: u64 = 50;
 
 /// Runs `branch_loop` and `read_counter` in a guest, checks all that every mode must get right, and
 /// returns the outcome, which ends with the VMM's statistics.

@@ -3,7 +3,7 @@
 use lab::Machine;
 
 use crate::harness::Host::{Exclusive, Shim};
-use crate::harness::{exits_per_pmi, run_on};
+use crate::harness::{STRAY_EXITS, exits_per_pmi, run_on};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -16,7 +16,7 @@ pub fn qemu_gets_passthrough_from_the_hosts_default_mode_and_our_emulated_mode_d
     assert_eq!(qemu.status, 0);
     assert_eq!((qemu.figure("count"), qemu.samples_at_loop()), (100_001, vec![1000]));
     let least = 1000 * exits_per_pmi("direct");
-    assert!((least..least + 50).contains(&qemu.figure("exits")));
+    assert!((least..least + STRAY_EXITS).contains(&qemu.figure("exits")));
     let ours = run_on(&mut machine, "vmm --pmu mode=emulated -- ./branch_loop");
     assert!(ours.status == 0 && ours.figure("exits") >= 1000 * exits_per_pmi("emulated"));
 }

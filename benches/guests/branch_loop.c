@@ -5,8 +5,9 @@
  * Runs a loop of BRANCHES user branches (100,000) and samples every PERIOD-th (100). The count is
  * one more than BRANCHES, as the SYSCALL that stops the event is a branch too. A CPU-wide
  * event is on CPU 0, and counts whatever else runs there. With lbr, each sample has the last
- * branches, and those that are not the loop's own are counted as foreign. With pebs, the samples
- * are precise, and Linux lets a buffer of them fill before it takes a PMI.
+ * conditional branches. Those that are not the loop's own are counted as foreign, and depth is the
+ * fewest that a sample has, or zero if none has a stack. With pebs, the samples are precise, and
+ * Linux lets a buffer of them fill before it takes a PMI.
  */
 #include <stdbool.h>
 #include <sys/ioctl.h>
@@ -44,7 +45,9 @@ static int open_branch_sampler(uint64_t period, int cpu, bool lbr, bool pebs)
 		.config = PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
 		.sample_period = period,
 		.sample_type = PERF_SAMPLE_IP | (lbr ? PERF_SAMPLE_BRANCH_STACK : 0),
-		.branch_sample_type = lbr ? PERF_SAMPLE_BRANCH_ANY : 0,
+		/* The return from a timer's interrupt would take an entry, which perf then drops. */
+		.branch_sample_type = lbr ? PERF_SAMPLE_BRANCH_COND : 0,
+		.context_switch = lbr,
 		.precise_ip = pebs ? 2 : 0,
 		.disabled = 1,
 		.exclude_kernel = 1,
@@ -54,9 +57,9 @@ static int open_branch_sampler(uint64_t period, int cpu, bool lbr, bool pebs)
 int main(int argc, char **argv)
 {
 	uint64_t branches = argument(argc, argv, 1, 100000), period = argument(argc, argv, 2, 100);
-	uint64_t samples = 0, at_loop = 0, throttles = 0, recorded = 0, foreign = 0;
+	uint64_t samples = 0, at_loop = 0, throttles = 0, depth = UINT64_MAX, foreign = 0;
 	const char *kind = argc > 3 ? argv[3] : "";
-	bool lbr = strstr(kind, "lbr"), pebs = strstr(kind, "pebs");
+	bool lbr = strstr(kind, "lbr"), pebs = strstr(kind, "pebs"), switched = false;
 	struct perf_event_mmap_page *ring;
 	struct cost cost;
 	int event;
@@ -83,18 +86,22 @@ int main(int argc, char **argv)
 		if (record->header.type == PERF_RECORD_SAMPLE) {
 			samples++;
 			at_loop += record->ip >= loop_start && record->ip <= loop_end;
-			for (uint64_t i = 0; lbr && i < record->nr_branches; i++) {
-				recorded++;
+			for (uint64_t i = 0; lbr && i < record->nr_branches; i++)
 				foreign += record->branches[i].to != (uintptr_t)loop_start;
-			}
+			/* Linux empties the stack as it switches to a task, so the next may be short. */
+			if (lbr && !switched && record->nr_branches < depth)
+				depth = record->nr_branches;
+			switched = false;
 		}
+		switched |= record->header.type == PERF_RECORD_SWITCH;
 		throttles += record->header.type == PERF_RECORD_THROTTLE;
 		offset += record->header.size;
 	}
 
 	printf("count=%" PRIu64 " samples=%" PRIu64 " at_loop=%" PRIu64 " throttles=%" PRIu64
-	       " recorded=%" PRIu64 " foreign=%" PRIu64 " ",
-	       read_event(event), samples, at_loop, throttles, recorded, foreign);
+	       " depth=%" PRIu64 " foreign=%" PRIu64 " ",
+	       read_event(event), samples, at_loop, throttles, depth == UINT64_MAX ? 0 : depth,
+	       foreign);
 	print_cost(cost);
 	return 0;
 }

@@ -141,11 +141,9 @@ fn pebs_record_costs_no_exit_a_full_buffer_one_and_a_branch_stack_no_more() {
                for _ in $(seq {RUNS}); do ./branch_loop $arguments; done
            done > figures; cat figures'"#
     ));
-    for (name, values) in [
-        ("at_loop", [0, 1000, 10_000, 0, 200]),
-        ("recorded", [0, 0, 0, 0, 200 * 32]),
-        ("foreign", [0; 5]),
-    ] {
+    for (name, values) in
+        [("at_loop", [0, 1000, 10_000, 0, 200]), ("depth", [0, 0, 0, 0, 32]), ("foreign", [0; 5])]
+    {
         assert_eq!(guest.figures(name), values.map(|value| [value; RUNS]).concat(), "{name}");
     }
     let runs = guest.figures("exits");
@@ -176,7 +174,7 @@ fn features_are_kept_by_changes_of_mode_and_by_a_snapshot() {
     ));
     // The buffer holds some 70 records with their stacks.
     assert!((1..8).contains(&session.figure("before")), "it was not in the middle");
-    for (name, expected) in [("at_loop", 600), ("recorded", 600 * 32), ("foreign", 0)] {
+    for (name, expected) in [("at_loop", 600), ("depth", 32), ("foreign", 0)] {
         assert_eq!(session.figures(name), [expected; 2], "{name}");
     }
     // In the lab, five of the eight slots of each turn retire.

@@ -33,8 +33,8 @@ fn guest_on_either_kind_counts_and_samples_with_that_kinds_driver() {
             "vmm --pmu-passthrough --cpus 'affinity=[0@[{cpu}]]' --copy branch_loop --copy /bin/dmesg --copy /bin/grep -- sh -c \
              './branch_loop 20000 100 lbr; dmesg | grep -E \"PMU driver|unchecked MSR|WARNING\"'"
         ));
-        let figures = ["count", "at_loop", "recorded", "foreign"].map(|name| guest.figure(name));
-        assert_eq!(figures, [20_001, 200, 200 * 32, 0]);
+        let figures = ["count", "at_loop", "depth", "foreign"].map(|name| guest.figure(name));
+        assert_eq!(figures, [20_001, 200, 32, 0]);
         assert!(guest.stdout.contains(driver));
         assert!(!guest.stdout.contains("unchecked MSR") && !guest.stdout.contains("WARNING"));
     }

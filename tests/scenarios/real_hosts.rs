@@ -53,14 +53,16 @@ pub fn check_seed(seed: u64, modes: &[&str]) {
             &format!(
                 "vmm --pmu mode={mode},lbr=on --copy branch_loop --copy call_tree --copy record_branches --copy /usr/bin/perf \
                  --copy-out perf.data -- sh -c './branch_loop && ./record_branches' &&
-                 perf script -i perf.data -F brstack | awk '{{ n += NF }} END {{ print \"records=\" n, \"stacks=\" NR }}'"
+                 perf script -i perf.data -F brstack | awk '{{ n += NF != {depth} }} END {{ print \"short=\" n, \"stacks=\" NR }}'",
+                depth = lbr_depth()
             ),
         );
         assert_eq!((guest.status, guest.stderr.as_str()), (0, ""));
         assert!(100 * guest.figure("samples").abs_diff(bare) <= bare, "{mode}");
         // The program takes 400,000 cycles, and a sample comes every 20,011.
         assert!(guest.figure("stacks") >= 19, "{mode}");
-        assert_eq!(guest.figure("records"), lbr_depth() * guest.figure("stacks"), "{mode}");
+        // That leaves room for one tick of the guest's timer, whose return perf drops from a stack.
+        assert!(guest.figure("short") <= 1, "{mode}");
     }
 }
 

@@ -87,7 +87,8 @@ fn restored_vcpus_have_the_same_tsc() {
 pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_any_mode() {
     // AMD's direct PMIs cannot be watched for.
     let (route, first_mode) = by_vendor(("direct", "direct"), ("trapped", "deferred"));
-    let (key, argument, records) = by_pmu(("on", "lbr", 600), ("off", "", 0), ("on", "lbr", 600));
+    let with_lbr = ("on", "lbr", lbr_depth());
+    let (key, argument, depth) = by_pmu(with_lbr, ("off", "", 0), with_lbr);
     let session = Shim.succeed(&with_api(
         &format!("--kernel /lab/run/vmlinux --memory size=128M --pmu mode={first_mode},lbr={key} --copy /lab/run/branch_loop \
          -- sh -c 'echo; exec /lab/run/branch_loop 6000000 10000 {argument}'"),
@@ -106,10 +107,9 @@ pub fn pmu_in_mid_profile_resumes_with_exact_counts_and_whole_branch_stacks_in_a
     }
     // AMD's records stand still under emulation.
     let restores_with_records = by_vendor(3, 2);
-    assert!(
-        session.figures("recorded")[..restores_with_records]
-            .iter()
-            .all(|&recorded| recorded == records * lbr_depth())
+    assert_eq!(
+        session.figures("depth")[..restores_with_records],
+        vec![depth; restores_with_records]
     );
     assert!(session.stderr.contains(if key == "on" {
         "its PMU is off"

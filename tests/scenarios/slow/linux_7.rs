@@ -132,8 +132,8 @@ fn guest_of_linux_7_samples_exactly_on_the_shim_of_either_series() {
         let mut machine = Machine::boot(&Config { guest_linux: Linux7, ..host.config() }).unwrap();
         let command = "vmm --pmu mode=direct,lbr=on -- ./branch_loop 60000 100 lbr";
         let guest = run_on(&mut machine, command);
-        let names = ["count", "at_loop", "recorded", "foreign"];
-        assert_eq!(names.map(|name| guest.figure(name)), [60_001, 600, 600 * 32, 0]);
+        let names = ["count", "at_loop", "depth", "foreign"];
+        assert_eq!(names.map(|name| guest.figure(name)), [60_001, 600, 32, 0]);
     }
 }
 

@@ -37,6 +37,7 @@ mod shares;
 mod sharing;
 mod slow;
 mod snapshots;
+mod staging;
 mod stat;
 mod translation;
 mod unmodified;

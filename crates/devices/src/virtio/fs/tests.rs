@@ -8,6 +8,9 @@ use std::thread;
 use fuse_backend_rs::abi::fuse_abi::CreateIn;
 use fuse_backend_rs::api::filesystem::{Context, FileSystem, ROOT_ID, SetattrValid};
 use libc::{EACCES, EINVAL, EROFS, ESTALE, O_RDONLY, O_RDWR, O_TRUNC};
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch, apply_filter};
 use tempfile::TempDir;
 
 use super::confined::{Access, Confined};
@@ -133,4 +136,19 @@ fn shares_that_open_at_once_leave_the_umask_alone() {
         }
     });
     assert_eq!(mode_of_new("after"), before);
+}
+
+#[test]
+fn shares_leave_the_umask_alone_where_a_container_refuses_unshare() {
+    let in_container = || {
+        // The imports now clear this thread's umask for a moment, which no other test may see.
+        let _ = unshare(CloneFlags::CLONE_FS);
+        let refusal = SeccompAction::Errno(libc::EPERM as u32);
+        let rules = [(libc::SYS_unshare, Vec::new())].into();
+        let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, TargetArch::x86_64);
+        apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        assert_eq!(unshare(CloneFlags::CLONE_FS), Err(Errno::EPERM));
+        shares_that_open_at_once_leave_the_umask_alone();
+    };
+    thread::spawn(in_container).join().unwrap();
 }

@@ -27,7 +27,9 @@ pub struct Row {
 
 impl Row {
     pub fn format(&self, value: f64) -> String {
-        format!("{value:.0$}", self.decimals)
+        let show = |value: f64| format!("{value:.0$}", self.decimals);
+        // A difference that rounds to nothing would keep its minus sign.
+        show(if show(value.abs()) == show(0.0) { 0.0 } else { value })
     }
 }
 
@@ -67,5 +69,17 @@ impl Table {
         println!("{}", self.title);
         print_table(&[header].into_iter().chain(rows).collect::<Vec<_>>());
         println!();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_figure_that_shows_a_digit_has_a_sign() {
+        let row = Row { name: String::new(), values: Vec::new(), decimals: 2 };
+        let shown = [-0.0, -0.004, -0.006, 0.004, f64::NAN].map(|value| row.format(value));
+        assert_eq!(shown, ["0.00", "0.00", "-0.01", "0.00", "NaN"]);
     }
 }

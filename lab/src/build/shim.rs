@@ -76,11 +76,15 @@ pub fn shim_modules(kernel: &Kernel) -> Result<PathBuf> {
     })
 }
 
-/// Runs W=1, sparse and checkpatch on the shim's own files.
+/// Runs W=1, sparse and checkpatch on the shim's own files, unless these very files have passed.
 pub fn lint_shim(kernel: &Kernel) -> Result<()> {
-    let _lock = kernel.tree.bring_up_to_date()?;
-    let step = Step::begin("Checking the shim with W=1, sparse and checkpatch");
-    step.run(make(kernel, "lint"))?;
-    step.finish();
-    Ok(())
+    let key = with_sources(kernel.tree.key.clone())?;
+    cache::product("linted-shim", &key, |_| {
+        let _lock = kernel.tree.bring_up_to_date()?;
+        let step = Step::begin("Checking the shim with W=1, sparse and checkpatch");
+        step.run(make(kernel, "lint"))?;
+        step.finish();
+        Ok(())
+    })
+    .map(drop)
 }

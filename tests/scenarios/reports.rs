@@ -122,9 +122,7 @@ fn compare_program(host: Host, record: &str, functions: &[&str]) -> Reports {
 const IN_C: [&str; 4] = ["a", "b", "c", "f"];
 const TURNS: u32 = 10_000_000;
 
-#[test]
-#[ignore = "needs the lab"]
-fn each_form_of_recording_gives_perfs_shares() {
+pub fn each_form_of_recording_gives_perfs_shares() {
     for options in [
         "",
         "-e task-clock -c 250000",

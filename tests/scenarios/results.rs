@@ -42,9 +42,7 @@ fn each_result_that_does_not_fit_is_named_and_the_others_arrive() {
     }
 }
 
-#[test]
-#[ignore = "needs the lab"]
-fn output_that_does_not_fit_and_a_limit_on_file_size_cost_no_other_result() {
+pub fn output_that_does_not_fit_and_a_limit_on_file_size_cost_no_other_result() {
     let host = with_small_disk(
         "4k",
         "vm --copy-out one -- sh -c 'echo 1 > one; seq 9999' > small/log; echo status=$?
